@@ -32,8 +32,9 @@ from broker.actors.ending import answer_call, may_hide_a_doubt
 from broker.actors.fallback import next_ticket, patience_of, ticket_to
 from broker.actors.hedging import Hedging
 from broker.actors.hooks.logs import log_retry
+from broker.actors.limits.feedback import FeedbackTargets
 from broker.actors.mailbox import Actor
-from broker.actors.once.submission import LedgerWrite, NextStep, Proceed
+from broker.actors.once.submission import EndClaim, NextStep, Proceed, TakeClaim
 from broker.actors.protocol import (
     Abort,
     Admitted,
@@ -112,7 +113,7 @@ class Coordinator:
         if type(message) is AttemptReported:
             return self._on_report(self._calls[message.call_id], message)
         if type(message) is LedgerWritten and message.call_id in self._calls:
-            return self._take_step(self._calls[message.call_id], message.write.then(message.answer))
+            return self._on_written(self._calls[message.call_id], message)
         match message:
             case Refused(ticket, failure):
                 self._on_refusal(state_for(ticket), failure)
@@ -171,7 +172,7 @@ class Coordinator:
         """A redirect hop continues the last attempt, and so keeps its number."""
         context, plan, history = self._context, state.plan, state.history
         targets = self.feedback.admit(state.ticket, plan)
-        if isinstance(targets, Failure):
+        if not isinstance(targets, FeedbackTargets):
             return self._on_refusal(state, targets, is_hop=is_hop)
         number, hop, state.phase = len(history) + 1, 0, Phase.ATTEMPTING
         if is_hop:
@@ -336,14 +337,20 @@ class Coordinator:
 
     def _take_step(self, state: CallState, step: NextStep) -> None:
         """Do what a write with `once=` needs next."""
-        if isinstance(step, LedgerWrite):
+        if step is None or type(step) is Proceed:
+            self._on_ledger_answer(state, step)
+        elif type(step) is TakeClaim or type(step) is EndClaim:
             self._wait_for_answer(state, Phase.ASKING_LEDGER)
             self._questions.start_write(state.ticket, step)
-        elif step is None or isinstance(step, Proceed):
-            self._on_ledger_answer(state, step)
         else:
             self._wait_for_answer(state, Phase.ASKING_LEDGER)
             self._questions.ask(state, step, LedgerAnswer)
+
+    def _on_written(self, state: CallState, written: LedgerWritten) -> None:
+        ticket = state.ticket
+        assert ticket.once is not None
+        step = ticket.once.after_write(ticket.call, ticket.plan, written.write, written.answer)
+        self._take_step(state, step)
 
     def _wait_for_answer(self, state: CallState, phase: Phase) -> None:
         self._calls[state.ticket.call_id] = state  # One that admission refused is not there yet.
@@ -426,8 +433,7 @@ class Coordinator:
         if ticket.once is not None:
             if ticket.once.claim is not None and may_wait:
                 summary = state.summary(context.now())
-                step = ticket.once.after_sending(ticket.call, ticket.plan, summary)
-                return self._take_step(state, step)
+                return self._take_step(state, ticket.once.after_sending(ticket.plan, summary))
         elif context.journal is not None and may_wait and may_hide_a_doubt(state):
             self._wait_for_answer(state, Phase.ASKING_ABOUT_KEY)
             return self._questions.ask(state, context.key_doubts.ask_store(ticket), KeyAnswer)

@@ -46,7 +46,7 @@ class Feedback:
         """Let an attempt through its circuit, or give the refusal."""
         context, partition = self._context, plan.partition
         passed = self.circuits.admit(ticket, plan, context.now())
-        if isinstance(passed, Failure):
+        if not isinstance(passed, CircuitPass):
             return passed
         return FeedbackTargets(passed, context.latencies.of(ticket.call.operation, partition))
 

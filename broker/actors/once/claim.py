@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from broker.loop.tasks import Tasks
 from broker.messages.failure import FailureError, FailureKind
 from broker.messages.vocabulary import Outcome
-from broker.rules.once.record import Record
+from broker.rules.once.record import Record, Seen
 from broker.store.errors import StoreFault
 from broker.store.ledger.records import OnAnswer, Records, WriteAnswer, answer_to
 
@@ -32,14 +32,20 @@ _TAKEOVER_TAKES = 0.1
 """A lease ends at its call's deadline, and a call that ends there still knows its outcome."""
 
 
-class _Hold(Struct, frozen=True, gc=False):
+class _Hold(Struct, frozen=True):
     """One request to take or renew a lease."""
 
+    claim: "Claim"
     number: int
     lease: float
     intent: bool
     asked_at: float
     asked_on_wall: float
+    on_answer: OnAnswer
+
+    def answer(self, seen: WriteAnswer) -> None:
+        self.claim.note_answer(self, seen)
+        self.on_answer(seen)
 
 
 class Claim:
@@ -72,16 +78,16 @@ class Claim:
         state = "sending" if intent else "claimed"
         record = replace(self.record, state=state, lease=lease, deadline=time_left)
         self._number, self.renew_at = self._number + 1, inf
-        hold = _Hold(self._number, lease, intent, now, leases.wall_clock())
-        on_hold = partial(self._on_hold, hold, on_answer)
-        due_in = lease + self._settle
-        leases.records.start_write(record, self.owner, hold.number, self._replaces, due_in, on_hold)
+        hold = _Hold(self, self._number, lease, intent, now, leases.wall_clock(), on_answer)
+        leases.records.start_write(
+            record, self.owner, hold.number, self._replaces, lease + self._settle, hold.answer
+        )
 
-    def _on_hold(self, hold: _Hold, on_answer: OnAnswer, seen: WriteAnswer) -> None:
+    def note_answer(self, hold: _Hold, seen: WriteAnswer) -> None:
         asked_at, lease = hold.asked_at, hold.lease
         self.renew_at = asked_at + _RENEW_AFTER
-        if isinstance(seen, StoreFault):
-            return on_answer(seen)
+        if not isinstance(seen, Seen):
+            return
         if not seen.is_by(self.owner):
             self.is_lost, self._send_by = True, -inf
         elif hold.number == self._number:
@@ -93,7 +99,6 @@ class Claim:
                 self._send_by, self._send_by_wall = asked_at + lease, hold.asked_on_wall + lease
             # A slow ledger or a blocked loop must not use up each lease before it arrives.
             self._lease = max(self._lease, 4 * (self._leases.now() - asked_at))
-        return on_answer(seen)
 
     def may_send(self, now: float) -> bool:
         # The loop's clock stands still while the machine is suspended, and the wall's does not.

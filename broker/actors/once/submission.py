@@ -13,9 +13,9 @@ The rules that it keeps:
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -56,7 +56,7 @@ from broker.rules.retry.answer import CallSummary
 from broker.rules.retry.decide import charged_attempts
 from broker.store.errors import StoreFault, Unavailable
 from broker.store.ledger.protocol import LedgerFull
-from broker.store.ledger.records import StartWrite, WriteAnswer, answer_to
+from broker.store.ledger.records import OnAnswer, WriteAnswer, answer_to
 
 _FIRST_POLL, _LONGEST_POLL = 0.005, 0.25
 _FIRST_LOOKUP_PAUSE = 0.25
@@ -65,6 +65,7 @@ _TIME_TO_FINISH = 0.25
 """What a look-up needs, and the write after it, for waiting until then to be of any use."""
 
 
+@final
 class Proceed(Struct, frozen=True):
     """The id is claimed, and the call is to be sent."""
 
@@ -74,13 +75,26 @@ class Proceed(Struct, frozen=True):
     """It is a replay under the key of an earlier submission, and can go to no other profile."""
 
 
-class LedgerWrite(Struct, frozen=True):
-    """A write to start, and what is to be given its answer."""
+@final
+class TakeClaim(Struct, frozen=True):
+    claim: Claim
 
-    start: StartWrite
-    then: Callable[[WriteAnswer], "NextStep"]
+    def start(self, on_answer: OnAnswer) -> None:
+        self.claim.hold(on_answer)
 
 
+@final
+class EndClaim(Struct, frozen=True):
+    claim: Claim
+    record: Record
+    summary: CallSummary
+
+    def start(self, on_answer: OnAnswer) -> None:
+        self.claim.end(self.record, on_answer)
+
+
+LedgerWrite = TakeClaim | EndClaim
+"""The coordinator starts it, and gives its answer to `after_write`."""
 NextStep = Proceed | LedgerWrite | Coroutine[Any, Any, Proceed | None] | None
 """None if the call is to end."""
 
@@ -119,11 +133,14 @@ class Submission:
             if self.claim.record.sent_to == call.profile:
                 return self._proceed(call, plan, self.claim)
             return self._follow_before_sending(call, plan, None)
-        claim = self._new_claim(self._new_record(call, plan))
-        return LedgerWrite(claim.hold, partial(self._on_first_claim, call, plan))
+        return TakeClaim(self._new_claim(self._new_record(call, plan)))
 
-    def _on_first_claim(self, call: Call[object], plan: Plan, answer: WriteAnswer) -> NextStep:
-        if isinstance(answer, StoreFault):
+    def after_write(
+        self, call: Call[object], plan: Plan, write: LedgerWrite, answer: WriteAnswer
+    ) -> NextStep:
+        if not isinstance(write, TakeClaim):
+            return self._on_end(call, plan, write, answer)
+        if not isinstance(answer, Seen):
             self._on_claim_fault(answer)
             self._on_fault(answer)
             return None
@@ -144,24 +161,15 @@ class Submission:
             self._on_fault(fault)
             return None
 
-    def after_sending(self, call: Call[object], plan: Plan, summary: CallSummary) -> NextStep:
+    def after_sending(self, plan: Plan, summary: CallSummary) -> EndClaim:
         assert self.claim is not None
-        record = self._last_record(self.claim, plan, summary)
-        on_end = partial(self._on_end, call, plan, summary, record)
-        return LedgerWrite(partial(self.claim.end, record), on_end)
+        return EndClaim(self.claim, self._last_record(self.claim, plan, summary), summary)
 
-    def _on_end(
-        self,
-        call: Call[object],
-        plan: Plan,
-        summary: CallSummary,
-        record: Record,
-        seen: WriteAnswer,
-    ) -> NextStep:
-        assert self.claim is not None
-        if isinstance(seen, StoreFault):
+    def _on_end(self, call: Call[object], plan: Plan, end: EndClaim, seen: WriteAnswer) -> NextStep:
+        record, summary = end.record, end.summary
+        if not isinstance(seen, Seen):
             self._on_fault(seen)
-        elif not (seen.is_by(self.claim.owner) and (record.state == "free" or _is_whole(summary))):
+        elif not (seen.is_by(end.claim.owner) and (record.state == "free" or _is_whole(summary))):
             return self._follow_after_sending(call, plan, summary, record, seen)
         else:
             self.claim = None
@@ -327,7 +335,7 @@ class Submission:
         return first_record(call, plan, self._call_id, self._first_profile, lookup, own_key)
 
     def _replaces(self) -> tuple[str, ...]:
-        return tuple(self._stamps.values())
+        return tuple(self._stamps.values()) if self._stamps else ()
 
     async def _claim(
         self, call: Call[object], plan: Plan, record: Record, doubt: Seen | None = None

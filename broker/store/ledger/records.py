@@ -31,28 +31,25 @@ class _PendingWrite(msgspec.Struct):
     record: Record
     on_answer: OnAnswer
     unanswered: Indeterminate | None = None
-    is_done: bool = False
 
     def done(self) -> bool:
-        return self.is_done
+        return False  # Nobody can withdraw it.
 
     def set_result(self, answer: float | Stored) -> None:
-        if isinstance(answer, Stored):
+        if isinstance(answer, (float, int)):
+            write = self.write
+            seen = Seen(dated(self.record, answer), write.keys[0], write.stamp, answer, answer)
+        else:
             try:
                 seen = as_seen(answer)
             except Incompatible as fault:
                 return self.set_exception(fault)
-        else:
-            write = self.write
-            seen = Seen(dated(self.record, answer), write.keys[0], write.stamp, answer, answer)
-        self.is_done = True
         return self.on_answer(seen)
 
     def set_exception(self, fault: StoreFault) -> None:
         if isinstance(fault, Indeterminate) and self.unanswered is None:
             self.unanswered = fault  # As in a failover. A write is safe to repeat.
             return self.writes.tell(self.write, self)
-        self.is_done = True
         # `Unavailable` would say that it was not applied, and the first may be.
         return self.on_answer(
             (self.unanswered or fault) if isinstance(fault, Unavailable) else fault
