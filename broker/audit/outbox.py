@@ -93,7 +93,7 @@ class Outbox:
             entry = _encode(
                 Entry(1, f"{worker}.{number}", datetime.now(UTC), worker, call, payload)
             )
-        call_id, profile = ("", "") if call is None else (call.id, str.__str__(call.profile))
+        call_id, profile = ("", "") if call is None else (call.id, call.profile)
         change = Change(number, effect, required, call_id, due, entry.decode(), profile, key)
         self._waiting.append(change)
         if effect == "doubt":
@@ -171,7 +171,7 @@ class Outbox:
             if change.effect == "doubt":
                 self._waiting_doubts[change.profile] -= 1
                 if refused:
-                    self.dropped.add_doubt(change.profile)
+                    self.dropped.add_doubt(str.__str__(change.profile))
         if self._unreported_drops and not self.is_full:
             self.add(None, Lost(self._unreported_drops), "none")
             self._unreported_drops = 0

@@ -36,7 +36,7 @@ def freeze_json(value: object, *, patch: bool) -> msgspec.Raw:
             value = _without_unset(value)
             encoded = _ENCODERS[patch](value)
         # msgspec writes NaN and infinity as null, which would change the request's meaning.
-        if b"null" not in encoded or _is_finite(_builtins(value, patch)):
+        if encoded.find(b"null") < 0 or _is_finite(_builtins(value, patch)):
             return msgspec.Raw(encoded)
         problem = "holds NaN or infinity, which JSON cannot express"
     except RecursionError:

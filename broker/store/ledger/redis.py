@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-import msgspec
-
 from broker.config.schema.once import OnceSettings
 from broker.config.schema.store import StoreSettings
 from broker.store.errors import Incompatible, StoreFault
@@ -12,13 +10,12 @@ from broker.store.ledger.protocol import UNREADABLE, LedgerFull, Stored, Write, 
 from broker.store.redis.client.clients import Connect
 from broker.store.redis.client.commands import Argument
 from broker.store.redis.client.connection import RedisConnection
-from broker.store.redis.scripts import expect, load_script
+from broker.store.redis.scripts import expect, load_script, pack
 
 _WRITE, _READ, _DUE = (load_script(f"once_{name}") for name in ("write", "read", "due"))
 # Both keep one script well within store.timeout, even if the stored replies are large.
 _BYTES_AT_ONCE = 2**21
 _KEYS_AT_ONCE = 100
-_encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
 
 EVICTS = "Redis may evict records, as it has a maxmemory; set maxmemory-policy to noeviction"
 NOT_PERSISTENT = "a restart of Redis would lose recent records; set appendonly to yes"
@@ -53,7 +50,7 @@ class RedisLedger:
         groups, prefix = list({write.group for write in writes}), self._records
         keys = [self._groups, *map(self._index, groups)]
         keys += [prefix + key for write in writes for key in write.keys]
-        arguments = _encode(writes), _encode(groups), self._max_open
+        arguments = pack(writes), pack(groups), self._max_open
         reply = await self._redis.run(_WRITE, keys, *arguments, durable=True)
         now, refused = expect(reply, tuple[int, list[list[int | bytes]]])
         results: list[Written] = [now / 1000] * len(writes)

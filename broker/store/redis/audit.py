@@ -10,7 +10,7 @@ from broker.config.schema.store import StoreSettings
 from broker.store.redis.client.clients import Connect
 from broker.store.redis.client.commands import Argument
 from broker.store.redis.client.connection import RedisConnection
-from broker.store.redis.scripts import expect, load_script, milliseconds
+from broker.store.redis.scripts import expect, load_script, milliseconds, pack
 
 Effect = Literal["open", "doubt", "close", "none"]
 Item = tuple[bytes, bytes]
@@ -62,7 +62,7 @@ class AuditStream:
         profiles = list({change.profile for change in changes})
         keys = [*self._keys, self._redis.key("applied", worker), *map(self._index, profiles)]
         keys += [self._redis.key("key", each.key.digest) for each in changes if each.key]
-        batch = map(msgspec.json.encode, (changes, profiles, asyncio.get_running_loop().time()))
+        batch = pack(changes), pack(profiles), repr(asyncio.get_running_loop().time())
         arguments: list[Argument] = [worker, milliseconds(lease), self._max_entries, *batch]
         reply = await self._redis.run(_APPEND, keys, *arguments, durable=durable and bool(changes))
         return expect(reply, set[int])

@@ -6,6 +6,7 @@ locks and metrics that are not wanted here, and that cost as much CPU as the com
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from redis import exceptions
@@ -90,8 +91,19 @@ async def _exchange(
 
 def _pack(words: Sequence[Argument]) -> bytes:
     """redis-py's `pack_command` is several times slower, and a ledger's batch has many keys."""
-    parts = [each if isinstance(each, bytes) else str(each).encode() for each in words]
-    return b"*%d\r\n%b" % (len(parts), b"".join([b"$%d\r\n%b\r\n" % (len(p), p) for p in parts]))
+    parts = [b"*%d" % len(words)]
+    for word in words:
+        data = word.encode() if isinstance(word, str) else word
+        if not isinstance(data, bytes):
+            data = b"%d" % data
+        parts += _length_line(len(data)), data
+    parts.append(b"\r\n")
+    return b"".join(parts)
+
+
+@lru_cache(maxsize=256)
+def _length_line(size: int) -> bytes:
+    return b"\r\n$%d\r\n" % size
 
 
 def node_of(cluster: RedisCluster, key: str) -> ClusterNode:

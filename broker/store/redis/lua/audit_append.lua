@@ -4,9 +4,9 @@
 --          adds nothing twice, and one that arrives late cannot reopen a call that has ended.
 -- KEYS[5...]: the index of each profile in ARGV[5]. Then, for each change that names an idempotency
 --          key, a sorted set of the calls under it. '*' stands for any that are not listed as open.
--- ARGV: the worker, its lease, the most entries, a JSON list of
+-- ARGV: the worker, its lease, the most entries, a MessagePack list of
 --       [number, effect, required, call id, when it is due, entry, profile, [key, action]],
---       a JSON list of those profiles, and the time now. Both times are in seconds on the
+--       a MessagePack list of those profiles, and the time now. Both times are in seconds on the
 --       worker's clock, so only their difference is used.
 -- Returns the numbers of the changes for which their profile had no room, or whose key is in doubt.
 
@@ -23,7 +23,7 @@ redis.call('ZREMRANGEBYSCORE', WORKERS, '-inf', text(now))
 redis.call('PEXPIRE', WORKERS, ARGV[2])
 
 local indexes, swept, last_key = {}, {}, 4
-for _, profile in ipairs(cjson.decode(ARGV[5])) do
+for _, profile in ipairs(cmsgpack.unpack(ARGV[5])) do
   last_key = last_key + 1
   indexes[profile] = KEYS[last_key]
 end
@@ -93,7 +93,7 @@ local function change_key(calls, action, call, effect, index, entry)
 end
 
 local no_room = {}
-for _, change in ipairs(cjson.decode(ARGV[4])) do
+for _, change in ipairs(cmsgpack.unpack(ARGV[4])) do
   local number, effect, required, call, due_at, entry, profile, key = unpack(change)
   local index, has_key = indexes[profile], type(key) == 'table'
   if has_key then last_key = last_key + 1 end

@@ -3,11 +3,11 @@
 -- KEYS[1]: the set of groups that have open records.
 -- Then, for each group in ARGV[2]: a sorted set of its open records, scored by when each is due.
 -- Then each write's keys. Each holds "<owner> <number> <when it was written> <value>".
--- ARGV: a JSON list of writes, a JSON list of their groups, and the most open records in a group.
+-- ARGV: the writes and their groups, both as MessagePack, and the most open records in a group.
 -- Returns the time, and for each write that was refused {its position, a key, what that holds},
 -- or {its position} if its group is full.
 
-local groups, most = cjson.decode(ARGV[2]), tonumber(ARGV[3])
+local groups, most = cmsgpack.unpack(ARGV[2]), tonumber(ARGV[3])
 local indexes, counts = {}, {}
 for position, group in ipairs(groups) do
   indexes[group] = KEYS[1 + position]
@@ -24,7 +24,7 @@ local function may_replace(held, owner, number, replaces)
 end
 
 local refused, changed, at, written_at = {}, {}, 1 + #groups, text(now)
-for position, write in ipairs(cjson.decode(ARGV[1])) do
+for position, write in ipairs(cmsgpack.unpack(ARGV[1])) do
   local keys, owner, number, replaces, value, group, is_open, milliseconds = unpack(write)
   local index, refusal = indexes[group], nil
   for i = 1, #keys do
