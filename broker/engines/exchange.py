@@ -15,7 +15,7 @@ from broker.loop.tasks import start_soon
 from broker.loop.timeouts import StallTolerantTimeout
 from broker.messages.failure import Failure, FailureError, FailureKind
 from broker.messages.headers import Headers
-from broker.messages.request import Request, Upload, chunks_of
+from broker.messages.request import Request, chunks_of
 from broker.messages.vocabulary import Stage
 from broker.rules.address_health import AddressHealth
 
@@ -33,7 +33,7 @@ def content_length(request: Request) -> int | None:
     """None if there is none to state: it is unknown, or the request has no content."""
     if (body := request.body) is None:
         return 0 if request.method in _METHODS_WITH_CONTENT else None
-    return body.length if isinstance(body, Upload) else len(body)
+    return len(body) if isinstance(body, bytes) else body.length
 
 
 def stated_length(values: Iterable[str]) -> int:
@@ -50,13 +50,12 @@ def bad_head() -> FailureError:
 
 class BaseExchange:
     protocol: str
-    phrase = ""
     headers: Headers
     address: AddressHealth | None
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        self.status = 0
+        self.status, self.phrase = 0, ""
         self.uploaded = False
         """The whole request has been handed to the connection."""
         self.ended = False

@@ -76,7 +76,8 @@ class Operation:
             if len(self._valid_shapes) < _MOST_SHAPES:
                 self._valid_shapes.add(shape)
         given = self._defaults | keywords
-        given.update(zip(self._positional, arguments, strict=False))
+        for position, value in enumerate(arguments):
+            given[self._positional[position]] = value
         options = self._fixed.copy()
         for option, fields in self._named.items():
             options[option] = {field: given[parameter] for field, parameter in fields}

@@ -62,7 +62,7 @@ class Connection(asyncio.BufferedProtocol, TimedConnection):
         self.address: AddressHealth | None = None
         self.used = self.is_misdirected = self._is_paused = False
         self.last_headers: Pairs | None = None
-        self.last_fields = b""
+        self.last_fields = ""
         """`last_headers` as they were written."""
         self.is_reusable = True
         self._socket = sock

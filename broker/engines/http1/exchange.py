@@ -131,15 +131,15 @@ def _encode_head(request: Request, connection: Connection) -> bytes:
         fields = "\r\n".join(lines).encode("latin-1")
         if len(fields) - len(fields.translate(None, _CONTROLS)) != 2 * len(lines) - 2:
             raise _CONTROL_CHARACTER.as_exception()
-        connection.last_headers, connection.last_fields = request.headers, fields
-    if not (start := f"{request.method} {request.target}").isprintable():
+        connection.last_headers, connection.last_fields = request.headers, fields.decode("latin-1")
+    if not (request.method.isprintable() and request.target.isprintable()):
         raise _CONTROL_CHARACTER.as_exception()
-    framing = b""
+    framing = ""
     if (length := content_length(request)) is not None:
-        framing = b"Content-Length: %d\r\n" % length
+        framing = f"Content-Length: {length}\r\n"
     elif request.body is not None:
-        framing = b"Transfer-Encoding: chunked\r\n"
+        framing = "Transfer-Encoding: chunked\r\n"
     if request.expects_continue:
-        framing += b"Expect: 100-continue\r\n"
-    parts = start.encode("latin-1"), b" HTTP/1.1\r\n", connection.last_fields, framing, b"\r\n"
-    return b"".join(parts)
+        framing += "Expect: 100-continue\r\n"
+    head = f"{request.method} {request.target} HTTP/1.1\r\n{connection.last_fields}{framing}\r\n"
+    return head.encode("latin-1")
