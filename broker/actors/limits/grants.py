@@ -1,6 +1,7 @@
 """A quota's permission to send one request at one moment."""
 
 from collections.abc import Iterable
+from itertools import chain, groupby, repeat, starmap
 from math import inf
 from operator import sub
 
@@ -78,8 +79,10 @@ def grants_in(
     now: float,
     held_up: float = 0.0,
 ) -> list[Grant]:
-    delays = (delay for delay, count in answer.schedule for _ in range(count))
-    return [
-        Grant(quotas, counters, amounts, now + delay / 1000, answer.now + delay, held_up)
-        for delay, amounts in zip(delays, asked, strict=False)
-    ]
+    delays = chain.from_iterable(starmap(repeat, answer.schedule))
+    grants: list[Grant] = []
+    # There may be hundreds of spares, and those that are alike can be one object.
+    for (delay, amounts), alike in groupby(zip(delays, asked, strict=False)):
+        grant = Grant(quotas, counters, amounts, now + delay / 1000, answer.now + delay, held_up)
+        grants += [grant] * len(list(alike))
+    return grants

@@ -189,11 +189,12 @@ class QuotaQueue:
         return None
 
     def _hand_out(self, now: float, *, expire: bool = False) -> None:
-        reserved, wasted = self._reserved, False
+        reserved, wasted, waiting = self._reserved, False, self._waiting
         while reserved and (head := reserved[0]).due <= now:
-            if found := self._first_covered_by(head):
+            if waiting and (found := self._first_covered_by(head)):
                 self._serve(*found, now)
-            elif self._waiting or (expire and now >= head.due + GRANT_LIFETIME):
+                waiting = self._waiting
+            elif waiting or (expire and now >= head.due + GRANT_LIFETIME):
                 wasted = True
                 if not self._all_buckets or now - head.due < self._spacing:
                     head.refund()  # Otherwise the bucket has refilled it already.
