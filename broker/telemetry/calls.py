@@ -133,6 +133,8 @@ class CallTrace:
         seconds = summary.elapsed if shared.opened_at is None else shared.opened_at - self._started
         if summary.served_by not in (None, self._call.profile):
             meters.count("fallback", shared.route.client, shared.route.operation)
+        if summary.replayed:
+            meters.count("once.replayed", shared.route.client, shared.route.operation)
         meters.calls.record(seconds, labels, shared.context)
 
     def _count_failure(self, meters: Meters, summary: CallSummary, cancelled: bool) -> None:
@@ -155,6 +157,8 @@ class CallTrace:
     def _end_span(self, summary: CallSummary, code: str | None, cancelled: bool) -> None:
         span = self._span
         span.set_attribute(OUTCOME, str(summary.outcome))
+        if summary.replayed:
+            span.set_attribute("broker.replayed", True)
         if code is not None:
             span.set_attributes(
                 {ERROR: code, "error.code": code, "broker.stage": summary.report.stage.value}

@@ -51,6 +51,7 @@ _COUNTERS = {
     "retry.exhausted": ("Calls out of attempts, time or budget", CLIENT, OPERATION),
     "retry.budget.empty": ("Retries that the budget refused", CLIENT),
     "fallback": ("Calls whose last attempt was made by a fallback profile", CLIENT, OPERATION),
+    "once.replayed": ("Writes answered from the ledger or by a look-up", CLIENT, OPERATION),
     "ambiguous": ("Writes that may have executed", CLIENT, OPERATION),
     "timeout": ("Time limits that passed, by stage", CLIENT, OPERATION, TIMEOUT_TYPE),
     "request.bytes": ("Bytes of request bodies", CLIENT),

@@ -111,3 +111,15 @@ async def test_brokers_of_one_provider_add_up_and_a_closed_one_leaves_the_gauges
                 await second.submit(call())
                 assert sdk.total("pool.connections", state="idle") == 2
             assert (sdk.total("pool.connections"), sdk.total("attempts")) == (1, 2)
+
+
+async def test_a_replayed_write_is_counted_and_marked_on_its_span(tmp_path):
+    sdk = Sdk()
+    async with FaultServer() as server:
+        config = {"profiles": {"api": profile(server.url)}, "once": {"file": str(tmp_path / "db")}}
+        async with Broker.from_dict(config, **sdk.parts()) as broker:
+            for once in ("a", "a", "b", "a"):
+                await broker.submit(call("POST", once=once))
+    assert len(server.ledger) == sdk.total("once.replayed", client_name="api") == 2
+    spans = sdk.spans("http.client.operation")
+    assert ["broker.replayed" in span.attributes for span in spans] == [False, True, False, True]
