@@ -214,3 +214,28 @@ async def test_too_many_partitions_get_an_error_that_names_the_limit(monkeypatch
         error = await api.fails(call(partition="d"), OverloadedError)
     assert "at most 3 partitions" in str(error)
     assert (error.outcome, error.retryable, len(api.ledger)) == ("NOT_EXECUTED", True, 3)
+
+
+def test_bursts_far_below_the_rate_seldom_wait_for_the_store():
+    """Each burst leaves most of the spares unused, so they run out by age and not by count."""
+    waited = []
+
+    async def main():
+        fleet = Fleet(upstream, SteadyHub(Random(0), 0.001), Random(0))
+        profiles = {"api": profile("https://api.example.com", quota={"rate": 10**6})}
+        with use_environment(fleet.environment()):
+            broker = Broker.from_dict(
+                {"profiles": profiles, "store": {"url": "redis://127.0.0.1:1"}}
+            )
+        async with broker:
+            for _ in range(150):
+                before, burst = len(upstream.ledger), [broker.start(call()) for _ in range(20)]
+                await asyncio.sleep(0.001)
+                waited.append(len(upstream.ledger) - before < len(burst))
+                await asyncio.sleep(0.005)
+
+    upstream = Upstream()
+    with asyncio.Runner(loop_factory=CoarseLoop) as runner:
+        runner.run(main())
+    assert len(upstream.ledger) == 3000
+    assert sum(waited) <= len(waited) / 6

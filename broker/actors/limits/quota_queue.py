@@ -129,7 +129,7 @@ class QuotaQueue:
             return None
         grant, self._served_at = reserved.popleft().reduced_to(amounts), now
         self._debt.note_use(grant, self._spacing, now)
-        if not self._asking and len(reserved) * 2 < self._spares:
+        if not self._asking and self._count_fresh(now) * 2 < self._spares:
             self._start_asking(now)
         return grant
 
@@ -262,8 +262,14 @@ class QuotaQueue:
         refilled = int(self._ahead / self._spacing) if self._spacing else 0
         self._spares = max(0, min(self._misses - _MISSES_BEFORE_SPARES, refilled))
 
+    def _count_fresh(self, now: float) -> int:
+        """Reserved grants, unless all are so old that their successors should be on their way."""
+        reserved = self._reserved
+        return len(reserved) if reserved and now - reserved[-1].due < GRANT_LIFETIME / 2 else 0
+
     def _is_running_low(self) -> bool:
-        return (len(self._reserved) - self._waiting) * 2 < self._spares or bool(self._uncovered(1))
+        unclaimed = self._count_fresh(self._loop.time()) - self._waiting
+        return unclaimed * 2 < self._spares or bool(self._uncovered(1))
 
     def _uncovered(self, most: int | None = None) -> list[_Waiter]:
         """The first waiters for whom nothing is reserved."""
@@ -311,9 +317,9 @@ class QuotaQueue:
         """Reserve for these waiters, and pause if some must ask again. Gives the number granted."""
         owed = min(self._debt.grants, _MOST_PER_TAKE)
         asked = [self._spare_cost] * owed + [want.amounts for _, want in waiters]
-        needed, unclaimed = len(asked), len(self._reserved) + len(waiters) - self._waiting
+        needed, asked_at, waited = len(asked), self._loop.time(), 0
+        unclaimed = self._count_fresh(asked_at) + len(waiters) - self._waiting
         asked += [self._spare_cost] * (self._spares - max(0, unclaimed))
-        asked_at, waited = self._loop.time(), 0
         if self._shortage and waiters:
             waited = max(1, int((asked_at - waiters[0][1].since) * 1000))
         asker = Asker(self._owner, waited, int(self._ahead * 1000))
