@@ -21,6 +21,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from broker.actors.limits.cooldown import pause_too_long
+from broker.loop.earliest_timer import EarliestTimer
 from broker.loop.wait_queue import WaitQueue
 from broker.messages.failure import FailureError, FailureKind
 from broker.messages.freeze import Fields
@@ -61,8 +62,6 @@ class Pacer:
     """The most that any worker has had accepted in a second, and how long news of a cut takes."""
     _credit = _credit_at = _weight = 0.0
     _weighed = _count = 0
-    _timer: asyncio.TimerHandle | None = None
-    _timer_at = 0.0
 
     def __init__(
         self,
@@ -75,6 +74,7 @@ class Pacer:
     ) -> None:
         self.name, self.longest = name, longest
         self._loop, self._paused_until = loop, paused_until
+        self._timer = EarliestTimer(loop, lambda _: self.wake())
         self.allowances: dict[str, Allowance] = {}
         self._trusts_headers = True
         self._sends: deque[Send] = deque(maxlen=paces.SENDS_KEPT)
@@ -141,7 +141,7 @@ class Pacer:
         queue = self._returning if is_returning else self._arriving
         waiter = queue.join(want)
         self._review_at = min(self._review_at, latest)
-        if self._timer is None or latest < self._timer_at or is_returning:
+        if latest < self._timer.due or is_returning:
             self.wake()
         return await queue.wait(waiter, self.give_back)
 
@@ -181,9 +181,7 @@ class Pacer:
 
     def wake(self, *, review: bool = False) -> None:
         """Serve those whose turn has come, and set the timer for the next."""
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
+        self._timer.cancel()
         if not self.waiting:
             return
         self._waited_at = self.used_at = now = self._loop.time()
@@ -193,8 +191,7 @@ class Pacer:
         while (first := next(self._waiters(), None)) is not None:
             queue, waiter, want = first
             if (wait := max(paused_for, self._wait(want.plan.cost, now))) > 0:
-                self._timer_at = when = min(now + max(wait, 0.001), self._review_at)
-                self._timer = self._loop.call_at(when, self.wake, context=Context())
+                self._timer.fire_by(min(now + max(wait, 0.001), self._review_at))
                 return
             queue.serve(waiter, self.take(want.plan, now))
 

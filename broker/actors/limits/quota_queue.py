@@ -8,7 +8,8 @@ The rules that a queue keeps:
   back to the front. For each one, the next attempt is sent to prepare without a grant, so that
   preparing costs no quota however long it takes.
 - While attempts keep arriving just after the last was served, it asks for spare grants too, so
-  that they need not wait for the store. A spare expires as any grant does.
+  that they need not wait for the store. A spare expires as any grant does, so those that are in
+  use are replaced when half their time is up.
 - A grant that is late only because the event loop was blocked is still used. The queue then
   reserves more and throws them away, so that the rate holds over the second as a whole.
 - A waiter that cannot be served before its deadline is refused as soon as that is known.
@@ -19,7 +20,6 @@ import math
 from collections import Counter as Tally
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import Context
 from enum import Enum, auto
 from itertools import groupby, islice
 from operator import le
@@ -30,6 +30,7 @@ from msgspec.structs import replace
 from broker.actors.limits.grants import GRANT_LIFETIME, Grant, LatenessDebt, grants_in
 from broker.actors.limits.poller_limit import Place, PollerLimit
 from broker.actors.mailbox import log_crash
+from broker.loop.earliest_timer import EarliestTimer
 from broker.loop.tasks import Tasks
 from broker.loop.wait_queue import WaitQueue
 from broker.messages.failure import CRASHED, Failure, FailureError
@@ -116,9 +117,7 @@ class QuotaQueue:
         self._place: Place | None = None
         self._shortage: Shortage | None = None
         self._reviewed_at = self._served_at = -math.inf
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = math.inf
-        """Not the handle's `when`, which uvloop leaves out if that is under a millisecond away."""
+        self._timer = EarliestTimer(self._loop, self._on_timer)
         self._set_timer(self._loop.time())
 
     def take_spare(self, amounts: Amounts, now: float) -> Grant | None:
@@ -154,8 +153,7 @@ class QuotaQueue:
         return grant
 
     def close(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
+        self._timer.cancel()
         while self._reserved:
             self._reserved.popleft().refund()
         self._on_close()
@@ -224,14 +222,10 @@ class QuotaQueue:
             when = due if due > now else now + GRANT_LIFETIME / 2
         else:  # The queue stays for a moment, to see whether more attempts follow.
             when = now + GRANT_LIFETIME + min(self._spacing, self._trip.usual)
-        if self._timer is None or when < self._timer_at:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer = self._loop.call_at(when, self._on_timer, when, context=Context())
-            self._timer_at = when
+        self._timer.fire_by(when)
 
     def _on_timer(self, when: float) -> None:
-        now, self._timer = self._loop.time(), None
+        now = self._loop.time()
         # On a blocked loop, the attempts that would use the spares have not had their turn yet.
         is_blocked = now - when > GRANT_LIFETIME and now - self._served_at < _OLDEST_SPARE
         if self._reserved:
@@ -256,7 +250,7 @@ class QuotaQueue:
     def _set_misses(self, misses: int) -> None:
         """A miss is an attempt that a spare would have served.
 
-        There are never more spares than the quota refills in a reservation's span.
+        It never asks for more spares than the quota refills in a reservation's span.
         """
         self._misses = min(misses, _MOST_PER_TAKE)
         refilled = int(self._ahead / self._spacing) if self._spacing else 0

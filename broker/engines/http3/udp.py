@@ -14,6 +14,7 @@ from contextvars import Context
 from aioquic.h3.connection import ErrorCode
 
 from broker.engines.http3.quic import Quic
+from broker.loop.earliest_timer import EarliestTimer
 from broker.rules.access.addresses import Address
 
 _DATAGRAMS_A_TURN = 32  # So that a flood cannot starve other connections, or the deadline.
@@ -44,8 +45,7 @@ class UdpSocket:
             self._socket.close()
             raise
         self._quic, self._on_change = quic, on_change
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = 0.0
+        self._timer = EarliestTimer(self._loop, self._on_timer)
         self._flush_due = self._closed = False
         self.answered = False
         self.error: int | None = None
@@ -92,13 +92,9 @@ class UdpSocket:
         if self._closed:
             return
         self._transmit()
-        due = self._quic.get_timer()
         # A timer that fires too early is harmless, and cheaper than a new one for each packet.
-        if due is not None and (self._timer is None or due < self._timer_at):
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer = self._loop.call_at(due, self._on_timer, due, context=self._context)
-            self._timer_at = due
+        if (due := self._quic.get_timer()) is not None:
+            self._timer.fire_by(due)
         if self.error is None:
             self._on_change()
         else:
@@ -116,7 +112,6 @@ class UdpSocket:
                 self._note_error(error)
 
     def _on_timer(self, due: float) -> None:
-        self._timer = None
         self._quic.handle_timer(max(due, self._loop.time()))
         self._flush()
 
@@ -130,8 +125,7 @@ class UdpSocket:
         if self._closed:
             return
         self._closed = True
-        if self._timer is not None:
-            self._timer.cancel()
+        self._timer.cancel()
         self._loop.remove_reader(self._socket.fileno())
         with self._socket:
             self._quic.close(ErrorCode.H3_NO_ERROR)
