@@ -8,8 +8,8 @@ The rules that a queue keeps:
   back to the front. For each one, the next attempt is sent to prepare without a grant, so that
   preparing costs no quota however long it takes.
 - While attempts keep arriving just after the last was served, it asks for spare grants too, so
-  that they need not wait for the store. A spare expires as any grant does, so those that are in
-  use are replaced when half their time is up.
+  that they need not wait for the store. A spare expires as any grant does, so while attempts
+  keep coming, a bucket's next spares are asked for when half that time is up.
 - A grant that is late only because the event loop was blocked is still used. The queue then
   reserves more and throws them away, so that the rate holds over the second as a whole.
 - A waiter that cannot be served before its deadline is refused as soon as that is known.
@@ -257,9 +257,13 @@ class QuotaQueue:
         self._spares = max(0, min(self._misses - _MISSES_BEFORE_SPARES, refilled))
 
     def _count_fresh(self, now: float) -> int:
-        """Reserved grants, unless all are so old that their successors should be on their way."""
+        """The reserved grants, or 0 if even the newest has used up half its lifetime.
+
+        A window's grants count until they expire, as its other workers would lack what we hold.
+        """
         reserved = self._reserved
-        return len(reserved) if reserved and now - reserved[-1].due < GRANT_LIFETIME / 2 else 0
+        is_old = self._all_buckets and reserved and now - reserved[-1].due >= GRANT_LIFETIME / 2
+        return 0 if is_old else len(reserved)
 
     def _is_running_low(self) -> bool:
         unclaimed = self._count_fresh(self._loop.time()) - self._waiting
