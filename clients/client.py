@@ -18,6 +18,7 @@ from broker.facade.streams import StreamResponse
 from broker.messages.call import ABSOLUTE_URL, Call, CallOptions, PlainPath
 from broker.messages.errors import ConfigurationError, InvalidCallError
 from broker.messages.failure import FailureError
+from broker.messages.freeze import plain_text
 from broker.messages.result import Result
 from broker.rules.request.routes import Routes
 from broker.rules.request.urls import build_target
@@ -106,7 +107,7 @@ class _Client(Generic[C]):
             if template[:1] != "/" and ABSOLUTE_URL.match(template) and "url" not in options:
                 options["url"], template = template, ""
             else:
-                template = PlainPath(template)
+                template = PlainPath(plain_text(template))
         operation = options.pop("operation", None)
         try:
             call: Call[Any] = Call(self.profile, operation or UNNAMED, method, template, **options)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from broker.facade.caller import Caller
 from broker.messages.call import Call
 from broker.messages.errors import BrokerError, InvalidCallError
-from broker.messages.freeze import NO_FIELDS, Fields
+from broker.messages.freeze import NO_FIELDS, Fields, plain_text
 from broker.messages.result import Result
 from broker.rules.reply.problem_details import field_at
 from broker.rules.request.urls import resolve_link
@@ -153,7 +153,7 @@ def _with_cursor(call: Call[T], name: str, cursor: str | int) -> Call[T]:
             "url= is sent as it is, so it takes no cursor; use a template"
         )
     others = (pair for pair in call.query if pair[0] != name)
-    return replace(call, query=Fields((*others, (name, cursor))))
+    return replace(call, query=Fields((*others, (plain_text(name), cursor))))
 
 
 def _placed(document: msgspec.Raw, path: str, cursor: str | int) -> msgspec.Raw:

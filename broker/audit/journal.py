@@ -76,7 +76,7 @@ class AuditJournal:
             if outbox.is_full and not (is_doubt and outbox.has_room_for_doubt(call.profile)):
                 outbox.note_dropped()
                 if is_doubt:
-                    self.dropped.add_doubt(str.__str__(call.profile))
+                    self.dropped.add_doubt(call.profile)
                 return
         code = answer.code if isinstance(answer, BrokerError) and not own.cancelled else None
         ended = Ended(answer.outcome, answer.attempts, answer.status, code, own.cancelled)

@@ -37,8 +37,7 @@ _RETRY_AFTER = 0.1
 _RETRY_ON_CLOSE_FOR = 0.5
 _FULL = "this profile's list of open writes is full; reconcile those in `broker audit unknown`"
 
-# A call's names may be of a subclass of str, which msgspec does not encode by itself.
-_encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
+_encode = msgspec.json.Encoder().encode
 
 
 class Outbox:
@@ -171,7 +170,7 @@ class Outbox:
             if change.effect == "doubt":
                 self._waiting_doubts[change.profile] -= 1
                 if refused:
-                    self.dropped.add_doubt(str.__str__(change.profile))
+                    self.dropped.add_doubt(change.profile)
         if self._unreported_drops and not self.is_full:
             self.add(None, Lost(self._unreported_drops), "none")
             self._unreported_drops = 0

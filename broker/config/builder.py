@@ -17,6 +17,7 @@ from broker.config.environment import read_setting
 from broker.config.problems import Problems, suggest
 from broker.config.schema.profiles import Key, Target
 from broker.config.schema.secrets import Secret, StandIn, read_path, read_secret
+from broker.messages.freeze import plain_text
 
 
 class InvalidValueUsed(Exception):
@@ -142,7 +143,7 @@ def _table(given: object, holding: str = "", examples: Sequence[str] = ()) -> di
     if not isinstance(given, Mapping):
         hint = f", {holding} {', '.join(examples)}" if examples else ""
         raise ValueError(f"expected a table of keys and values{hint}")
-    return {str(name): value for name, value in given.items() if value is not None}
+    return {plain_text(name): value for name, value in given.items() if value is not None}
 
 
 def _choice(given: object, choices: tuple[str, ...]) -> str:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeGuard, TypeVar
 
 from broker.config.schema.values import is_set
+from broker.messages.freeze import plain_text
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ def is_reference(given: object) -> TypeGuard[Mapping[str, Any]]:
 def read_setting(given: object, read: Callable[[object], T]) -> T:
     """Read a value, or the variable that it names. Raises `ValueError` without quoting either."""
     if not is_reference(given):
-        return read(given)
+        return read(plain_text(given) if isinstance(given, str) else given)
     name = given["env"]
     if not is_set(given):
         if "default" not in given:

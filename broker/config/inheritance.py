@@ -20,6 +20,7 @@ from broker.config.problems import WHOLE_AT_DEPTH, dotted, suggest
 from broker.config.schema.profiles import Key
 from broker.config.schema.tls import CLIENT_IDENTITY_KEYS
 from broker.config.schema.values import read_base_url
+from broker.messages.freeze import plain_text
 from broker.messages.origin import Origin
 
 Table = Mapping[str, Any]
@@ -135,7 +136,7 @@ def _is_client_identity(key: Key) -> bool:
 
 def _leaves(table: Table, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
     for name, value in table.items():
-        key = (*prefix, str(name).lower() if prefix == ("headers",) else str(name))
+        key = (*prefix, plain_text(name).lower() if prefix == ("headers",) else plain_text(name))
         whole = (
             len(key) == WHOLE_AT_DEPTH.get(key[0])
             or prefix == ("headers",)

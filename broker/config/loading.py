@@ -30,6 +30,7 @@ from broker.config.schema.quotas import NAME, NAME_RULE, Quota, check_quota
 from broker.config.schema.store import StoreSettings, check_store
 from broker.config.schema.values import Findings, Flag, read_base_url, read_duration
 from broker.messages.digest import digest
+from broker.messages.freeze import plain_text
 
 DEFAULT_FILE = "broker.toml"
 
@@ -178,7 +179,7 @@ def _load(
     sources: dict[str, dict[Key, str]],
     stores_only: bool,
 ) -> Settings:
-    for name in map(str, document):
+    for name in map(plain_text, document):
         if name in _TOP_LEVEL:
             continue
         if name in fields_of(Profile) or name == "extends":
@@ -288,11 +289,11 @@ def _policy_tables(section: str, given: object, problems: Problems) -> dict[str,
         problems.add((section,), f"expected at least one [{section}.NAME] table")
     tables = {}
     for name, table in given.items() if isinstance(given, Mapping) else ():
-        key = (section, str(name))
+        key = (section, plain_text(name))
         if not isinstance(table, Mapping):
             problems.add(key, f"expected a table; settings go under [{section}.NAME]")
             continue
-        if not NAME.fullmatch(str(name)):
+        if not NAME.fullmatch(plain_text(name)):
             problems.add(key, NAME_RULE)
-        tables[str(name)] = table
+        tables[plain_text(name)] = table
     return tables

@@ -18,6 +18,7 @@ from broker.engines.connect.tls import TlsContexts, client_contexts
 from broker.engines.registry import EngineMaker, load_engine
 from broker.facade.environment import BrokerOptions
 from broker.messages.digest import digest
+from broker.messages.freeze import plain_text
 
 Digests = Mapping[Path, bytes | None]
 
@@ -94,7 +95,7 @@ def _check_lookups(settings: Settings, parts: BrokerOptions, problems: Problems)
     for named, function in parts.get("lookups", {}).items():
         if not (isinstance(named, tuple) and len(named) == 2 and callable(function)):
             raise TypeError('lookups= takes functions, as in {("payments", "charge"): find}')
-        name, operation = map(str, named)
+        name, operation = map(plain_text, named)
         if (policy := policies.get(name)) is None:
             problems.add(("profiles", name), f"is named in lookups=; {suggest(name, policies)}")
         elif policy.operations.get(operation, Operation()).lookup is None:

@@ -10,7 +10,7 @@ from msgspec import field
 from msgspec.structs import force_setattr
 
 from broker.messages.errors import InvalidCallError
-from broker.messages.freeze import all_items
+from broker.messages.freeze import all_items, plain_text
 from broker.messages.redacted import Redacted
 from broker.messages.vocabulary import Replayability
 
@@ -131,7 +131,7 @@ class Multipart(Redacted, frozen=True):
                     f"Multipart cannot send a {type(value).__name__}; use File(path) for a file, "
                     "Part(data, filename) for named bytes, and a list of pairs to repeat a name"
                 )
-        force_setattr(self, "parts", pairs)
+        force_setattr(self, "parts", tuple((plain_text(n), value) for n, value in pairs))
 
 
 Body = Piece | Multipart

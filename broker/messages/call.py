@@ -10,7 +10,6 @@ from msgspec import UNSET, Raw, UnsetType
 from msgspec.structs import force_setattr
 
 from broker.messages.body_types import Body, freeze_body
-from broker.messages.errors import InvalidCallError
 from broker.messages.freeze import (
     NO_FIELDS,
     Fields,
@@ -19,6 +18,7 @@ from broker.messages.freeze import (
     freeze_json,
     freeze_key,
     freeze_principal,
+    freeze_text,
 )
 from broker.messages.principal import Principal
 from broker.messages.redacted import Redacted
@@ -121,15 +121,13 @@ class Call(_Frozen, Generic[T_co], frozen=True):
         # fmt: on
 
     def __post_init__(self) -> None:
-        if not (
-            isinstance(self.profile, str)
-            and isinstance(self.operation, str)
-            and isinstance(self.method, str)
-            and isinstance(self.template, str)
-        ):
-            raise InvalidCallError.unsent("profile, operation, method and template must be strings")
-        if self.reference is not None and not isinstance(self.reference, str):
-            raise InvalidCallError.unsent("reference= must be a string")
+        if not (type(self.profile) is type(self.operation) is type(self.method) is str):
+            for name in ("profile", "operation", "method"):
+                force_setattr(self, name, freeze_text(name, getattr(self, name)))
+        if type(self.template) is not str and type(self.template) is not PlainPath:
+            force_setattr(self, "template", freeze_text("template", self.template))
+        if self.reference is not None:
+            force_setattr(self, "reference", freeze_text("reference=", self.reference))
         if self.idempotency_key is not None and not isinstance(self.idempotency_key, str):
             force_setattr(self, "idempotency_key", freeze_key(self.idempotency_key))
         if self.once is not None:
@@ -148,8 +146,8 @@ class Call(_Frozen, Generic[T_co], frozen=True):
             force_setattr(self, "overrides", freeze_fields("overrides", self.overrides))
         if self.cost is not NO_FIELDS:
             force_setattr(self, "cost", freeze_cost(self.cost))
-        if self.partition is not None and not isinstance(self.partition, str):
-            raise InvalidCallError.unsent("partition= must be a string")
+        if self.partition is not None:
+            force_setattr(self, "partition", freeze_text("partition=", self.partition))
         if self.principal is not None:
             force_setattr(self, "principal", freeze_principal(self.principal))
         if self.form is not None:

@@ -86,7 +86,7 @@ class Fields(tuple[tuple[str, Any], ...]):
 NO_FIELDS = Fields()
 MAX_AMOUNT = 2**53 - 1
 _MAX_DEPTH = 32
-_SCALARS = (str, int, float, bytes, Decimal, UUID, date, time, Enum)
+_SCALARS = (int, float, bytes, Decimal, UUID, date, time, Enum)
 
 
 def freeze_fields(argument: str, given: Any, depth: int = 0) -> Fields:
@@ -105,12 +105,12 @@ def freeze_fields(argument: str, given: Any, depth: int = 0) -> Fields:
         raise InvalidCallError.unsent(f"{argument}= takes a mapping or a list of pairs")
     pairs = []
     for name, value in given:
-        if not isinstance(name, str):
-            raise InvalidCallError.unsent(f"the names in {argument}= must be strings")
+        if type(name) is not str:
+            name = freeze_text(f"each name in {argument}=", name)
         if value is msgspec.UNSET:
             continue
-        if value is not None and not isinstance(value, _SCALARS):
-            value = _freeze_container(argument, value, depth + 1)
+        if value is not None and type(value) is not str and type(value) is not int:
+            value = _freeze_value(argument, value, depth + 1)
         pairs.append((name, value))
     return Fields(pairs)
 
@@ -124,7 +124,9 @@ def all_items(given: Any) -> Iterable[tuple[Any, Any]]:
     return list(given.items())
 
 
-def _freeze_container(argument: str, value: object, depth: int) -> object:
+def _freeze_value(argument: str, value: object, depth: int) -> object:
+    if isinstance(value, str):
+        return plain_text(value)
     if value is None or isinstance(value, _SCALARS):
         return value
     if depth > _MAX_DEPTH:
@@ -132,7 +134,7 @@ def _freeze_container(argument: str, value: object, depth: int) -> object:
     if isinstance(value, Mapping | Fields):
         return freeze_fields(argument, value, depth)
     if isinstance(value, list | tuple | set | frozenset):
-        return tuple(_freeze_container(argument, item, depth + 1) for item in value)
+        return tuple(_freeze_value(argument, item, depth + 1) for item in value)
     raise InvalidCallError.unsent(
         f"{argument}= cannot send a {type(value).__name__}; convert it to text"
     )
@@ -157,13 +159,28 @@ def freeze_principal(given: object) -> Principal:
         raise InvalidCallError.unsent(
             "principal= takes a non-empty id, or a Principal made of strings"
         )
-    return principal
+    tenant = None if principal.tenant is None else plain_text(principal.tenant)
+    user = plain_text(principal.id)
+    is_plain = user is principal.id and tenant is principal.tenant
+    return principal if is_plain else msgspec.structs.replace(principal, id=user, tenant=tenant)
+
+
+def plain_text(value: object) -> str:
+    """Like `str`, but a subclass of str gives its own characters, whatever it prints as.
+
+    A member of `class Name(str, Enum)` equals "bank", yet `str` and f-strings give "Name.BANK".
+    """
+    return str.__str__(value) if isinstance(value, str) else str(value)
+
+
+def freeze_text(argument: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise InvalidCallError.unsent(f"{argument} must be a string")
+    return plain_text(text)
 
 
 def freeze_key(key: object, argument: str = "idempotency_key") -> str:
-    if isinstance(key, str):
-        return str.__str__(key)
     # The text of any other object, such as `uuid4` left uncalled, may be the same for every call.
-    if not isinstance(key, UUID) and type(key) is not int:
+    if not isinstance(key, str | UUID) and type(key) is not int:
         raise InvalidCallError.unsent(f"{argument}= takes a string, a UUID or a whole number")
-    return str(key)
+    return plain_text(key)

@@ -15,7 +15,7 @@ from broker.facade.sse import EventOptions
 from broker.messages.call import OPERATION_NAME, OPERATION_NAME_RULE, Call
 from broker.messages.errors import InvalidCallError
 from broker.messages.failure import FailureError
-from broker.messages.freeze import freeze_fields, freeze_json
+from broker.messages.freeze import freeze_fields, freeze_json, plain_text
 from broker.messages.vocabulary import Idempotency
 from broker.rules.reply.decode import decoder_for
 from broker.rules.request.encode_fields import checked_headers
@@ -41,7 +41,7 @@ class Operation:
         for unknown in options.keys() - (known := OperationOptions.__annotations__):
             self.problems.append(f"unknown option {unknown}; {suggest(unknown, known)}")
             del options[unknown]
-        self.name = str(options.pop("name", label.strip("_").lower().replace("_", "-")))
+        self.name = plain_text(options.pop("name", label.strip("_").lower().replace("_", "-")))
         self.events: EventOptions = options.pop("events", {})
         self._head = profile, self.name, declared.method, declared.template
         self._variables = set(TEMPLATE_VARIABLE.findall(declared.template))

@@ -17,6 +17,7 @@ from broker.config.schema.profiles import Key, Profile, Target
 from broker.config.schema.proxies import proxy_routes
 from broker.config.schema.quotas import REQUESTS, Quota
 from broker.config.schema.values import Findings
+from broker.messages.freeze import plain_text
 from broker.messages.request import OWNED_HEADERS
 
 _NOT_IN_ENGINE = {
@@ -112,7 +113,9 @@ def _unmetered(policy: Profile | Target, quotas: Mapping[str, Quota]) -> Finding
 
 
 def _repeated_headers(table: Mapping[str, Any]) -> Findings:
-    for name, count in Counter(str(each).lower() for each in table.get("headers") or ()).items():
+    for name, count in Counter(
+        plain_text(each).lower() for each in table.get("headers") or ()
+    ).items():
         if count > 1:
             yield ("headers", name), "is written in more than one case; only the first is sent"
 

@@ -58,7 +58,7 @@ def identify(
         request.origin.url("") if base_path is None else None,
     )
     try:
-        named = _encode((call.operation, once, *owner))
+        named = msgspec.json.encode((call.operation, once, *owner))
     except UnicodeError:
         raise invalid_call("once=, partition= and principal= must be valid Unicode") from None
     path, _, query = request.target.removeprefix((base_path or "").rstrip("/")).partition("?")
@@ -68,10 +68,6 @@ def identify(
     hashed = blake2b(b"%b\n%b\n%b" % (named, head, _canonical_body(call, request))).digest()
     scope = id_prefix(once) + blake2b(named, digest_size=16).hexdigest()
     return OnceId(once, scope, hashed[:16].hex(), hashed[32:], lookup_name)
-
-
-# A call's names may be of a subclass of str, which msgspec does not encode by itself.
-_encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
 
 
 def _account_in(headers: Fields) -> list[tuple[str, str]]:

@@ -161,7 +161,7 @@ class Seen(Struct, frozen=True, gc=False):
         return tuple(changes[-_MAX_HISTORY:])
 
 
-encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
+encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder(Record).decode
 
 

@@ -22,6 +22,7 @@ from broker.messages.body_types import (
 from broker.messages.call import Call
 from broker.messages.content import media_type
 from broker.messages.failure import FailureError, invalid_call
+from broker.messages.freeze import plain_text
 from broker.messages.request import Pairs, content_type_in
 from broker.messages.vocabulary import Replayability
 from broker.rules.request.encode_fields import as_text, encode_fields, header_value
@@ -74,10 +75,10 @@ def _multipart(body: Multipart, boundary: str) -> Iterator[Piece]:
             content = Content(content)
         if isinstance(content, Piece):
             if filename is not None or not isinstance(value, Content):
-                head += f'; filename="{str(filename or name).translate(_IN_QUOTES)}"'
+                head += f'; filename="{plain_text(filename or name).translate(_IN_QUOTES)}"'
             head += f"\r\nContent-Type: {header_value('Content-Type', content.content_type)}"
         else:
-            content = Content(str(as_text(content)).encode())
+            content = Content(plain_text(as_text(content)).encode())
         yield from (Content(f"{head}\r\n\r\n".encode()), content, Content(b"\r\n"))
     yield Content(f"--{boundary}--\r\n".encode())
 

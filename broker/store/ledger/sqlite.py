@@ -179,7 +179,7 @@ class SqliteLedger:
     def _apply(
         self, db: sqlite3.Connection, write: Write, now: float, counts: dict[str, int]
     ) -> Written:
-        group, was_open = str.__str__(write.group), False
+        group, was_open = write.group, False
         for key in write.keys:
             row = db.execute("SELECT stamp, due, expires FROM records WHERE key = ?", (key,))
             stamp, due, expires = row.fetchone() or ("", None, now)

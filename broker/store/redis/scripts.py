@@ -13,8 +13,7 @@ from broker.store.errors import UNEXPECTED_REPLY, Incompatible
 
 T = TypeVar("T")
 
-# A call's names may be of a subclass of str, which msgspec does not encode by itself.
-pack = msgspec.msgpack.Encoder(enc_hook=str.__str__).encode
+pack = msgspec.msgpack.Encoder().encode
 """For a script's argument that holds JSON texts, which more JSON would have to escape."""
 
 

@@ -95,7 +95,7 @@ def _pack(words: Sequence[Argument]) -> bytes:
     for word in words:
         data = word.encode() if isinstance(word, str) else word
         if not isinstance(data, bytes):
-            data = b"%d" % data
+            data = str(data).encode()
         parts += _length_line(len(data)), data
     parts.append(b"\r\n")
     return b"".join(parts)
