@@ -305,6 +305,18 @@ async def test_the_record_of_an_earlier_decline_is_not_taken_for_the_write(ignor
     assert (outcome, len(provider.charges)) == (("SUCCEEDED", 2) if ignore else ("UNKNOWN", 1))
 
 
+async def test_a_record_found_after_a_decline_counts_once_declines_are_said_to_leave_none():
+    provider = Provider(Respond(402), "lose reply")
+    async with virtual_fleet(provider, **with_lookup()) as fleet:
+        broker = await fleet.worker()
+        *_, error = [await failure(broker, charge()) for _ in range(3)]
+        assert "set ignore = {} if a 402 leaves no record" in str(error)
+        settings = {**fleet.configuration["profiles"]["api"], **with_lookup(ignore={})}
+        told = await fleet.worker({"profiles": {"api": settings}})
+        assert (await told.submit(charge())).replayed
+    assert (len(provider.posts), len(provider.charges)) == (2, 1)
+
+
 async def test_a_key_under_which_a_failure_is_stored_is_replaced_once_the_id_is_free():
     rules = {"rules": {"declined": {"status": 402, "final": True}}}
     provider = Provider(Respond(401), Respond(402), Respond(500), "lose request")

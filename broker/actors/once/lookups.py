@@ -77,6 +77,9 @@ class Lookups:
         lookup = self.table(profile, name)
         return lookup if lookup and (lookup.template or self.has_function(profile, name)) else None
 
+    def problem_with(self, record: Record) -> str | None:
+        return self.problems.get((record.sent_to, record.lookup_name))
+
     def works_without_call(self, record: Record) -> bool:
         if record.owner is None or self._usable(record.sent_to, record.lookup_name) is None:
             return False

@@ -34,6 +34,7 @@ from broker.rules.once.answer import (
     lapsed,
     with_claim_stop,
     with_finding,
+    with_lookup_problem,
 )
 from broker.rules.once.claims import first_record, has_whole_reply, taken_over, with_failures
 from broker.rules.once.decide import Step, next_step, time_to_settle, usable_lifetime
@@ -264,6 +265,8 @@ class Submission:
                 if verdict is ABSENT and time_to_settle(seen, remedies.settle) <= 0:
                     seen = await self._replace(seen, resolved(seen, "free", NOT_FOUND))
                     continue
+                problem = service.lookups.problem_with(seen.record)
+                self._finding = with_lookup_problem(self._finding, problem)
                 failed_lookups = failed_lookups + 1 if verdict is None else 0
                 wait = settles_at - service.now()
                 pause = min(lookup_pause, wait + 0.001) if verdict is ABSENT else lookup_pause

@@ -35,7 +35,7 @@ def check_lookup(lookup: Lookup) -> Findings:
         yield ("query",), 'does not ask for the id; add, say, query = { reference = "{once}" }'
     if lookup.field is None:
         yield ("field",), "is required; name the field of a record that holds the id"
-    for path in lookup.ignore:
+    for path in lookup.ignore or ():
         if not FIELD_PATH.fullmatch(path):
             yield ("ignore", path), FIELD_PATH_RULE
     if not _NO_ANSWER.isdisjoint(lookup.missing_status):

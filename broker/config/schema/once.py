@@ -41,6 +41,8 @@ class Lookup(Struct, frozen=True):
     query: dict[str, Scalar] = {}
     list: Annotated[str, _read_list_path] | None = None
     field: FieldPath | None = None
-    ignore: dict[str, tuple[Scalar, ...]] = {}
-    """For fields of a record, the values that mark a try which had no effect."""
+    ignore: dict[str, tuple[Scalar, ...]] | None = None
+    """For fields of a record, the values that mark a try which had no effect.
+
+    An empty table says that such a try leaves no record. None says nothing."""
     missing_status: tuple[Annotated[int, integer(400, 499)], ...] = ()

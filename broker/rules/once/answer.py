@@ -67,6 +67,13 @@ def finding_for(step: Step, seen: Seen, remedies: Remedies, wall_time: float) ->
     return Finding(Outcome.UNKNOWN, _IN_DOUBT, repeat, served_by=served_by)
 
 
+def with_lookup_problem(finding: Finding | None, problem: str | None) -> Finding | None:
+    """Say why the look-up proved nothing, since submitting again may not be enough."""
+    if finding is None or finding.failure is not _UNSETTLED or problem is None:
+        return finding
+    return replace(finding, failure=replace(_UNSETTLED, detail=f"its id is in doubt, as {problem}"))
+
+
 def with_finding(summary: CallSummary, finding: Finding, plan: Plan) -> CallSummary:
     report, outcome, failure = summary.report, finding.outcome, finding.failure
     retryable, retry_at = summary.retryable, summary.retry_at

@@ -32,6 +32,10 @@ _NOT_ABOUT_THE_ACCOUNT = (
     *("accept", "content-", "if-", "range", "prefer", "user-agent", "x-stainless-", "x-stripe-"),
     *("x-request-id", "request-id", "x-correlation-id", "cache-control"),
 )
+_MAY_BE_A_DECLINE = (
+    "found a record, which may be that of an earlier 402; in the look-up's table, say how to tell "
+    'one, as in ignore = { status = "failed" }, or set ignore = {} if a 402 leaves no record'
+)
 _JSON = Headers({"Content-Type": "application/json"})
 
 
@@ -183,8 +187,8 @@ def read_reply(lookup: Lookup, record: Record, result: Result[bytes]) -> Reply |
         return "got a reply that is not JSON, or has no list where `list` says"
     ours = [each for each in matches if is_id(field_at(each[1], lookup.field or ""), record.id)]
     if found := [raw for raw, match in ours if not _is_ignored(lookup, match)]:
-        if record.was_declined and not lookup.ignore:
-            return "found a record, which may be that of an earlier decline; set `ignore`"
+        if record.was_declined and lookup.ignore is None:
+            return _MAY_BE_A_DECLINE
         return Reply(200, _JSON, bytes(found[0]))
     return (
         _absent(result)
@@ -209,7 +213,8 @@ def _matches(lookup: Lookup, result: Result[bytes]) -> list[msgspec.Raw]:
 
 
 def _is_ignored(lookup: Lookup, match: object) -> bool:
-    return any(field_at(match, path) in values for path, values in lookup.ignore.items())
+    ignored = lookup.ignore or {}
+    return any(field_at(match, path) in values for path, values in ignored.items())
 
 
 def read_answer(answer: object) -> Verdict | str:
