@@ -262,16 +262,16 @@ class Coordinator:
             prospect = Prospect(now + retry.delay, retry=retry)
         decision, may_retry = assessment.decision, prospect.retry is not None
         assert decision is not None
-        moves = is_worth_moving(state.report, state.plan, decision, may_retry=may_retry)
+        moves = is_worth_moving(
+            state.report, state.plan, decision, assessment.rule, may_retry=may_retry
+        )
         if moves and self._fall_back(state, prospect):
             return None
         if not isinstance(retry, PlannedRetry):
             return self._after_last_attempt(state, retry)
-        return (
-            self._after_last_attempt(state)
-            if ticket.answer.cancelled()
-            else self._retry(state, retry)
-        )
+        if ticket.answer.cancelled():
+            return self._after_last_attempt(state)
+        return self._retry(state, retry)
 
     def _retry(self, state: CallState, retry: PlannedRetry) -> None:
         state.retry = retry
@@ -427,7 +427,10 @@ class Coordinator:
         context.generations.release(state.generation)
 
     def _after_last_attempt(self, state: CallState, denial: DenialReason | None = None) -> None:
-        """The ledger or the store may have more to say before it ends."""
+        """No retry follows. The call ends, unless the ledger or the store must be asked first.
+
+        With `once=`, a look-up may then show that the write is absent, and it is sent after all.
+        """
         ticket, context, state.denial = state.ticket, self._context, denial
         may_wait = not (ticket.answer.cancelled() or self._is_stopped)
         if ticket.once is not None:

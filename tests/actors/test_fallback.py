@@ -100,6 +100,28 @@ async def test_a_call_that_must_not_move_stays(step, options, settings):
     assert (api.backup, error.served_by) == ([], "api")
 
 
+@pytest.mark.parametrize(
+    ("policy", "error"),
+    [
+        ("openai", {"code": "insufficient_quota"}),
+        ("anthropic", {"details": {"error_code": "enforced_spend_limit_reached"}}),
+    ],
+)
+async def test_a_key_that_is_out_of_credit_leaves_its_calls_to_the_next(policy, error):
+    no_credit = Respond(429, json={"error": error})
+    async with regions([no_credit], [Respond(), no_credit], extends=policy) as api:
+        assert (await api.submit(call("POST"))).served_by == "backup"
+        assert not (await api.fails(call("POST"))).retryable
+    assert (len(api.ledger), len(api.backup)) == (2, 2)
+
+
+@pytest.mark.parametrize(("method", "moves"), [("POST", True), ("GET", False)])
+async def test_a_rule_can_keep_a_call_but_never_moves_a_write_in_doubt(method, moves):
+    async with regions([Respond(500)], rules={"any": {"status": 500, "fallback": moves}}) as api:
+        await api.fails(call(method))
+    assert (len(api.ledger), api.backup) == (1, [])
+
+
 async def test_a_write_in_doubt_at_the_fallback_does_not_come_back():
     async with regions([Respond(429), Respond()], [Reset()]) as api:
         error = await api.fails(call("POST"), AmbiguousExecutionError)

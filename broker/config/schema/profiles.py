@@ -211,9 +211,10 @@ class Rule(Struct, frozen=True):
     circuit_failure: Flag | None = None
     cooldown: Flag | None = None
     delay: DelaySource | None = None
+    fallback: Flag | None = None
 
 
-RULE_EFFECTS = ("retry", "executed", "final", "circuit_failure", "cooldown", "delay")
+RULE_EFFECTS = ("retry", "executed", "final", "circuit_failure", "cooldown", "delay", "fallback")
 
 MethodKind = Literal["read_only", "idempotent", "non_idempotent"]
 METHOD_KINDS: dict[str, MethodKind] = {

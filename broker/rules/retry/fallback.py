@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl
 from msgspec import Struct
 
 from broker.config.schema.auth import ApiKeyAuth
-from broker.config.schema.profiles import Policy, Profile
+from broker.config.schema.profiles import Policy, Profile, Rule
 from broker.config.schema.values import BaseUrl
 from broker.messages.call import Call
 from broker.messages.evidence import Report
@@ -22,6 +22,7 @@ from broker.messages.origin import split_url
 from broker.messages.vocabulary import Idempotency, Outcome, RetryReason
 from broker.rules.request.plan import Plan
 from broker.rules.retry.decide import Decision, is_retryable
+from broker.rules.retry.policy_rules import NO_RULE
 from broker.rules.retry.schedule import PlannedRetry
 
 _SOON = 0.1
@@ -71,10 +72,14 @@ def may_move(plan: Plan, outcome: Outcome) -> bool:
     return outcome in (Outcome.NOT_EXECUTED, Outcome.REJECTED) and not plan.own_key
 
 
-def is_worth_moving(report: Report, plan: Plan, decision: Decision, *, may_retry: bool) -> bool:
+def is_worth_moving(
+    report: Report, plan: Plan, decision: Decision, rule: Rule = NO_RULE, *, may_retry: bool
+) -> bool:
     """After an attempt has failed: whether another profile could fare better."""
     if plan.profile.retry.max_attempts == 1 or (may_retry and decision in _MENDED_IN_PLACE):
         return False
+    if rule.fallback is not None:
+        return rule.fallback
     is_bad_certificate = (
         report.failure is not None and report.failure.kind is FailureKind.TLS_REJECTED
     )
