@@ -41,6 +41,7 @@ async def test_a_scheduled_retry_is_dropped(status):
     with pytest.raises(RemoteError) as raised:
         await task
     assert (raised.value.denial, len(api.ledger)) == (DenialReason.DRAINING, 1)
+    assert "the broker is closing" in str(raised.value)
 
 
 async def test_an_attempt_that_fails_while_draining_is_not_retried():

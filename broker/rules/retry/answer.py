@@ -282,6 +282,8 @@ def _attempts_in_words(summary: CallSummary, plan: Plan | None) -> str:
     denial = f", no retry: {summary.denial}" if summary.denial else ""
     if summary.denial is DenialReason.POLICY_RULE and plan is not None and reply is not None:
         denial += f" (rules.{forbidding_rule(plan.profile.rules, reply)})"
+    if summary.denial is DenialReason.DRAINING:
+        denial += " (the broker is closing, or a reload removed the profile)"
     if summary.denial is DenialReason.DEADLINE and summary.retry_at and reply is not None:
         until = datetime.fromtimestamp(summary.retry_at, UTC)
         denial += f" (told to wait until {until:%Y-%m-%dT%H:%M:%SZ})"

@@ -1,8 +1,11 @@
 """Whether to try again.
 
-Three questions, in order: could another attempt fare better, is it safe, and is there room for
-it? A policy rule can answer the first, and give evidence for the second. Nothing overrides the
-second or the third.
+A retry must be safe, and it must stand a chance. An unsafe one is denied as such, even if it is
+hopeless too. A policy rule can say what stands a chance, and give evidence of what executed, but
+nothing overrides safety. `schedule.py` then says whether there is room for the retry.
+
+Safety follows from the attempt's verdict, which `outcome.py` gives: a request that was sent and got
+no reply is `UNKNOWN`. So a POST with no key whose reply is lost is denied with `MAY_HAVE_EXECUTED`.
 """
 
 from collections.abc import Sequence
@@ -97,7 +100,6 @@ def decide_retry(report: Report, plan: Plan, rule: Rule, history: Sequence[Attem
     if report.streamed:
         return DenialReason.STREAM_STARTED
     latest = history[-1]
-    reason = _reason_to_retry(report, plan, rule)
     if not plan.read_only:
         asks_again = plan.wants_result and plan.idempotency is Idempotency.CONTRACT_IDEMPOTENT
         if latest.verdict is Outcome.SUCCEEDED and not asks_again:
@@ -105,7 +107,7 @@ def decide_retry(report: Report, plan: Plan, rule: Rule, history: Sequence[Attem
         if latest.verdict is Outcome.UNKNOWN and plan.idempotency is Idempotency.NON_IDEMPOTENT:
             return DenialReason.MAY_HAVE_EXECUTED
         # A write that has a key, or is idempotent, goes on: sending it twice is harmless.
-    if isinstance(reason, DenialReason):
+    if isinstance(reason := _reason_to_retry(report, plan, rule), DenialReason):
         return reason
     # After a 421 the engine opens a new connection. If that gets one too, so would a third.
     only_once = reason in ONLY_ONCE or latest.status == 421
@@ -139,7 +141,10 @@ def _reason_to_retry(report: Report, plan: Plan, rule: Rule) -> Decision:
 
 
 def is_retryable(report: Report, plan: Plan, decision: Decision) -> bool:
-    """Whether the application could submit the same call later with some hope."""
+    """Whether the application could submit the same call later with some hope.
+
+    `PERMANENT_FAILURE` says only that a retry within this call is useless. A 500 may pass in time.
+    """
     if decision is not DenialReason.PERMANENT_FAILURE:
         return isinstance(decision, RetryReason)
     if report.reply is None:  # A webhook's receiver may renew its certificate.
