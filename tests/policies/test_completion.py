@@ -117,3 +117,39 @@ async def test_a_unit_that_the_policy_does_not_estimate_is_reported_at_start_up(
     async with rig(extends="openai", quota=TOKENS | {"unit": "token"}, virtual=True) as r:
         (warning,) = r.broker.health()["profiles"]["api"]["warnings"]
     assert warning.endswith("this profile estimates tokens")
+
+
+async def crawl(r, paths):
+    async def worker():
+        for path in paths:
+            answers.extend(await r.all([call("GET", path)]))
+
+    answers = []
+    await asyncio.gather(*(worker() for _ in range(4)))
+    return [answer.status for answer in answers]
+
+
+async def test_a_broken_repository_holds_up_a_github_crawl_only_for_its_own_retries():
+    def answer(request):
+        return Respond(500) if "broken" in request.path else OK
+
+    paths = (f"/{name}/{n}" for name in ("first", "broken", "last") for n in range(100))
+    async with rig(answer, extends="github", virtual=True) as r:
+        statuses = await crawl(r, paths)
+    assert (statuses.count(200), len(r.ledger)) == (200, 600)
+    assert r.ledger[-1].at - r.ledger[0].at < 70
+
+
+async def test_a_github_crawl_with_a_long_deadline_waits_out_the_hourly_limit():
+    def answer(request):
+        left = 3600 - (request.at - r.ledger[0].at)
+        if len(r.ledger) <= 50 or left <= 0:
+            return OK
+        headers = {"x-ratelimit-remaining": "0", "x-ratelimit-reset": str(int(now() + left) + 1)}
+        return Respond(403, headers=headers)
+
+    async with rig(answer, extends="github", timeout={"total": "65m"}, virtual=True) as r:
+        now = r.broker._on_this_loop().environment.wall_clock
+        statuses = await crawl(r, (f"/items/{n}" for n in range(200)))
+    assert statuses == [200] * 200
+    assert len(r.ledger) <= 204

@@ -51,6 +51,8 @@ REPLAYED = says(400, "Idempotent-Replayed", "true")
         ("github", "GET", [Respond(403, json={"message": "Forbidden"})], 1, REJECTED),
         ("github", "GET", [Respond(403, json={"message": ["secondary rate limit"]})], 1, REJECTED),
         ("github", "POST", [Respond(502)], 1, UNKNOWN),
+        ("github", "POST", [Respond(500)], 1, UNKNOWN),
+        ("github", "GET", [Respond(500)] * 3, 4, SUCCEEDED),
         ("github", "GET", [says(301, "Location", "/moved")], 2, SUCCEEDED),
     ],
 )
