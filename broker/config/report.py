@@ -51,8 +51,11 @@ def effective_settings(settings: Settings) -> Iterator[Setting]:
 
 def _describe(value: Any, hint: Any, key: Key) -> Iterator[tuple[Key, str]]:
     if isinstance(value, dict):
+        [table] = alternatives(hint)
+        if not value and table is not hint:  # It may be left out, so an empty one says something.
+            yield key, "{}"
         for name, item in value.items():
-            yield from _describe(item, get_args(hint)[1], (*key, name))
+            yield from _describe(item, get_args(table)[1], (*key, name))
     elif isinstance(value, msgspec.Struct) and not isinstance(value, BaseUrl):
         if tag := value.__struct_config__.tag:
             yield (*key, "type"), str(tag)

@@ -18,6 +18,19 @@ async def test_each_setting_is_shown_with_its_origin_and_no_secret(cli, server):
     assert server.connections == 0
 
 
+@pytest.mark.parametrize(
+    ("ignore", "shown"),
+    [("{}", ["ignore", "{}"]), ('{ status = "failed" }', ["ignore.status", '["failed"]'])],
+)
+async def test_what_a_lookup_ignores_is_shown(cli, tmp_path, ignore, shown):
+    lookup = f'template = "/charges/{{once}}", field = "id", settle = "1s", ignore = {ignore}'
+    text = f'{PROFILE}operations.pay.lookup = {{ {lookup} }}\n[once]\nfile = "once.db"\n'
+    (tmp_path / "broker.toml").write_text(text)
+    code, out, _ = await cli("check")
+    rows = [line.split()[:2] for line in out.decode().splitlines() if "ignore" in line]
+    assert (code, rows) == (0, [[f"operations.pay.lookup.{shown[0]}", shown[1]]])
+
+
 async def test_file_saved_on_windows_reads_the_same(cli, tmp_path):
     (tmp_path / "broker.toml").write_text(PROFILE)
     plain = await cli("check")
