@@ -27,7 +27,7 @@ async def test_what_a_lookup_ignores_is_shown(cli, tmp_path, ignore, shown):
     text = f'{PROFILE}operations.pay.lookup = {{ {lookup} }}\n[once]\nfile = "once.db"\n'
     (tmp_path / "broker.toml").write_text(text)
     code, out, _ = await cli("check")
-    rows = [line.split()[:2] for line in out.decode().splitlines() if "ignore" in line]
+    rows = [line.split()[:2] for line in out.decode().splitlines() if "lookup.ignore" in line]
     assert (code, rows) == (0, [[f"operations.pay.lookup.{shown[0]}", shown[1]]])
 
 
