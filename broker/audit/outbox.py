@@ -37,8 +37,6 @@ _RETRY_AFTER = 0.1
 _RETRY_ON_CLOSE_FOR = 0.5
 _FULL = "this profile's list of open writes is full; reconcile those in `broker audit unknown`"
 
-_encode = msgspec.json.Encoder().encode
-
 
 class Outbox:
     def __init__(self, stream: AuditStream, worker: str, busy: Callable[[], int]) -> None:
@@ -89,7 +87,7 @@ class Outbox:
         self._last_number = number = self._last_number + 1
         worker, entry = self._worker, b""
         if payload is not None:
-            entry = _encode(
+            entry = msgspec.json.encode(
                 Entry(1, f"{worker}.{number}", datetime.now(UTC), worker, call, payload)
             )
         call_id, profile = ("", "") if call is None else (call.id, call.profile)

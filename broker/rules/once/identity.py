@@ -21,7 +21,6 @@ MAX_ID_LENGTH = 512
 
 _BOUNDARY = re.compile(r'multipart/.*;\s*boundary="?([^";]+)', re.IGNORECASE)
 _ACCOUNT = re.compile("account|tenant|organi[sz]ation|project|merchant|workspace|stripe-context")
-_AMPERSAND = ord("&")
 _XML_TEXT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _read_json = msgspec.json.Decoder(float_hook=Decimal).decode
 _write_sorted = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
@@ -103,7 +102,7 @@ def _canonical_body(call: Call[object], request: Request) -> bytes:
 
 def _by_name(fields: bytes) -> bytes:
     """Fields with one name keep their order, which may be that of a list."""
-    if _AMPERSAND not in fields:
+    if not fields:  # As for most queries.
         return fields
     return b"&".join(sorted(fields.split(b"&"), key=lambda field: field.partition(b"=")[0]))
 

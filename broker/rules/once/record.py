@@ -161,7 +161,7 @@ class Seen(Struct, frozen=True, gc=False):
         return tuple(changes[-_MAX_HISTORY:])
 
 
-encode = msgspec.json.Encoder().encode
+encode = msgspec.json.encode
 decode = msgspec.json.Decoder(Record).decode
 
 

@@ -13,7 +13,7 @@ from broker.store.errors import UNEXPECTED_REPLY, Incompatible
 
 T = TypeVar("T")
 
-pack = msgspec.msgpack.Encoder().encode
+pack = msgspec.msgpack.encode
 """For a script's argument that holds JSON texts, which more JSON would have to escape."""
 
 
