@@ -224,6 +224,13 @@ def test_retries_end_before_an_earlier_write_is_forgotten(earlier, remembered, w
     assert remembered - 2 * delay < worker.runs[-1] < remembered
 
 
+def test_an_operations_own_key_lifetime_ends_the_retries_sooner(worker):
+    earlier = call(idempotency_key="k")
+    broker = worker.serve(idempotency=KEYS, operations={earlier.operation: {"key_lifetime": "2h"}})
+    worker.run(lambda task: (broker.submit(earlier), broker.submit(BUSY)), retry_delays=[600])
+    assert HOUR < worker.runs[-1] < 2 * HOUR
+
+
 @pytest.mark.parametrize(
     ("path", "kind"), [("/declined", RemoteError), ("/lost", AmbiguousExecutionError)]
 )
