@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -35,6 +37,13 @@ def blocked(_blocking_calls):
     _blocking_calls.clear()
     yield _blocking_calls
     assert not _blocking_calls, f"blocking calls on the event loop: {sorted(set(_blocking_calls))}"
+
+
+def pytest_runtest_setup():
+    # A full collection of all that pytest holds stops the process for half a second, in whichever
+    # test it falls. Frozen objects are not scanned, so a test pauses only for what it made itself.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_addoption(parser):

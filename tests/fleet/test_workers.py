@@ -9,6 +9,7 @@ import pytest
 from broker.testing import FaultServer, Respond
 from tests.fleet.support import configuration, workers
 from tests.harness import NO_CIRCUIT, QUICK_RETRY, most_in_any_window, profile, until
+from tests.support.arrival_times import KERNEL_STAMPS_TCP, ArrivalTimeServer
 from tests.support.redis import run_redis
 from tests.support.redis_sets import run_cluster, run_sentinels
 
@@ -29,7 +30,10 @@ def outlived_their_deadline(endings, deadline):
 
 
 async def test_four_workers_use_one_quota_fully_also_after_a_slow_token(redis, record_property):
-    async with FaultServer() as server, FaultServer(Respond(json=TOKEN, delay=2)) as issuer:
+    async with (
+        ArrivalTimeServer() as server,
+        ArrivalTimeServer(Respond(json=TOKEN, delay=2)) as issuer,
+    ):
         auth = {
             "type": "oauth2_client_credentials",
             "token_url": issuer.url,
@@ -49,9 +53,24 @@ async def test_four_workers_use_one_quota_fully_also_after_a_slow_token(redis, r
     assert used >= 0.95 * 50
 
 
+@pytest.mark.skipif(not KERNEL_STAMPS_TCP, reason="only Linux notes when TCP data arrived")
+async def test_a_pause_of_the_counting_server_does_not_look_like_a_burst(redis):
+    async with (
+        ArrivalTimeServer() as server,
+        workers(2, configuration(server, {"url": redis.url}, quota=QUOTA)) as fleet,
+    ):
+        fleet.order(callers=30, seconds=1.5)
+        await until(lambda: len(server.ledger) >= 20)
+        paused = time.monotonic()
+        time.sleep(0.6)
+        await fleet.endings()
+    assert rate_between(server.ledger, paused + 0.1, paused + 0.5) > 0
+    assert busiest_second(server.ledger) <= 55
+
+
 async def test_without_a_store_each_worker_sends_the_whole_quota(record_property):
     async with (
-        FaultServer() as server,
+        ArrivalTimeServer() as server,
         workers(4, configuration(server, None, quota=QUOTA)) as fleet,
     ):
         fleet.order(callers=5, seconds=1.5)
@@ -94,7 +113,7 @@ async def test_limits_hold_while_redis_is_harmed_and_recover_by_themselves(redis
         assert not outlived_their_deadline(await fleet.endings(who), 3)
         return count(order["profile"]) - before
 
-    async with FaultServer(answer) as server:
+    async with ArrivalTimeServer(answer) as server:
         common = {"timeout": {"total": 3}, **NO_CIRCUIT, **QUICK_RETRY}
         budget = {"ratio": 0, "min_per_second": 0.1, "window": "50s"}
         profiles = {
@@ -147,7 +166,7 @@ async def test_a_hung_master_is_replaced_under_load(run_set):
 
     endings = []
     with run_set() as redis:
-        async with FaultServer() as server:
+        async with ArrivalTimeServer() as server:
             store = redis.store | {"timeout": 0.4}
             config = configuration(server, store, quota=QUOTA, timeout={"total": 3})
             async with workers(2, config) as fleet:
