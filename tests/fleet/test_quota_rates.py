@@ -164,6 +164,22 @@ def test_grants_that_fell_due_in_a_stall_do_not_lift_the_rate(seconds, round_tri
     assert 95 <= most_in_any_window(times, 1) <= 101
 
 
+@pytest.mark.parametrize("workers", [1, 2, 8])
+@pytest.mark.parametrize("seconds", [0.03, 0.06, 0.15, 1.2])
+@pytest.mark.parametrize("seed", range(3))
+def test_stalls_at_uneven_times_do_not_lift_the_rate(seed, seconds, workers):
+    async def stall_now_and_then():
+        chance = Random(seed)
+        while True:
+            await asyncio.sleep(chance.uniform(0.2, 1.5))
+            asyncio.get_running_loop().block(seconds * chance.uniform(0.7, 1.3))
+
+    load = {"callers": 30, "seconds": 6, "beside": stall_now_and_then}
+    times = arrivals([0.05] * workers, quota={"rate": 100}, **load)
+    assert most_in_any_window(times, 1) <= 101
+    assert len(times) >= (150 if seconds > 1 else 400)
+
+
 def test_calls_of_varying_cost_keep_half_their_rate_on_a_blocked_loop():
     async def block_every_turn():
         while True:

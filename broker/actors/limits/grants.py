@@ -14,6 +14,8 @@ from broker.rules.quota.cost import Counter
 from broker.store.protocol import Adjustment, Evaluated, Quotas
 
 GRANT_LIFETIME = GRANT_LIFETIME_MS / 1000
+_DEBT_PERIOD = 0.9
+"""Under a second, as a payment takes a trip to the store before it leaves a gap."""
 
 
 class Grant(Struct, frozen=True):
@@ -52,23 +54,42 @@ class Grant(Struct, frozen=True):
 class LatenessDebt:
     """Grants to reserve and throw away, because others were used after their time.
 
-    Lateness adds at most its own length to any second, so each second's worst is paid for once.
+    Lateness adds at most its own length to the second that follows, so only the worst of each
+    period is paid for. A later stall in the period may come after that payment, so it is carried
+    over, and paid for as the next period starts.
     """
 
-    grants = 0
-    _worst = _paid = 0.0
-    _until = -inf
+    _grants = 0
+    _worst = _paid = _carried = 0.0
+    _started = -inf
 
     def note_use(self, grant: Grant, spacing: float, now: float) -> None:
         """`spacing` is the time that the quota takes to make one such grant."""
         if (lateness := now - grant.due + grant.held_up) <= GRANT_LIFETIME:
             return
-        if now >= self._until:
-            self._worst, self._paid, self._until = 0.0, GRANT_LIFETIME, now + 1
+        if now >= self._started + _DEBT_PERIOD:
+            self._start_period(spacing, now)
         self._worst = max(self._worst, lateness)
         if self._worst - self._paid >= spacing / 2:
             self._paid += spacing
-            self.grants += 1
+            self._grants += 1
+        if now > self._started + GRANT_LIFETIME:
+            self._carried = max(self._carried, min(lateness, self._paid) - GRANT_LIFETIME)
+
+    def owed(self, spacing: float, now: float) -> int:
+        if self._carried and now >= self._started + _DEBT_PERIOD:
+            self._start_period(spacing, now)
+        return self._grants
+
+    def pay(self, grants: int) -> None:
+        self._grants -= grants
+
+    def _start_period(self, spacing: float, now: float) -> None:
+        is_recent = now < self._started + 2 * _DEBT_PERIOD
+        carried = round(self._carried / spacing) if is_recent and spacing else 0
+        self._grants += carried
+        self._paid = GRANT_LIFETIME + carried * spacing
+        self._started, self._worst, self._carried = now, 0.0, 0.0
 
 
 def grants_in(

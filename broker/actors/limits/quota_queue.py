@@ -49,6 +49,7 @@ _MISSES_BEFORE_SPARES = 2
 _OLDEST_SPARE = 10.0
 _TURNS_IN_A_ROUND_TRIP = 8
 _MOST_PREPARED_AHEAD = 0.25
+_DEBT_HEAD_START_MS = 3_600_000
 
 
 class Readiness(Enum):
@@ -313,13 +314,15 @@ class QuotaQueue:
 
     async def _ask(self, waiters: list[_Waiter]) -> int:
         """Reserve for these waiters, and pause if some must ask again. Gives the number granted."""
-        owed = min(self._debt.grants, _MOST_PER_TAKE)
+        owed = min(self._debt.owed(self._spacing, self._loop.time()), _MOST_PER_TAKE)
         asked = [self._spare_cost] * owed + [want.amounts for _, want in waiters]
         needed, asked_at, waited = len(asked), self._loop.time(), 0
         unclaimed = self._count_fresh(asked_at) + len(waiters) - self._waiting
         asked += [self._spare_cost] * (self._spares - max(0, unclaimed))
         if self._shortage and waiters:
             waited = max(1, int((asked_at - waiters[0][1].since) * 1000))
+        if owed:  # Go before other workers, or they could fill the second that the debt is for.
+            waited += _DEBT_HEAD_START_MS
         asker = Asker(self._owner, waited, int(self._ahead * 1000))
         runs = [(amounts, len(list(run))) for amounts, run in groupby(asked)]
         quotas, counters, answer = await self._take(Take(self._counters, runs, asker))
@@ -327,7 +330,7 @@ class QuotaQueue:
         self._trip.note(now - asked_at)
         self._blocked_for /= 2
         grants = grants_in(answer, quotas, counters, asked, now, now - asked_at - self._trip.usual)
-        self._debt.grants -= min(owed, len(grants))
+        self._debt.pay(min(owed, len(grants)))
         self._reserved.extend(grants[owed:])
         self._shortage = None
         if len(grants) < needed:
