@@ -140,6 +140,6 @@ class Cooldowns:
 def pause_too_long(left: float) -> FailureError:
     detail = (
         f"the upstream answered a call with a request to pause, for {math.ceil(left)}s more, "
-        "which outlasts this call's deadline"
+        "which is longer than this call can wait"
     )
     return FailureError(FailureKind.RATE_LIMITED, detail, left)

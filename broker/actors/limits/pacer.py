@@ -217,7 +217,7 @@ class Pacer:
             return None
         if self._paused_until() > want.latest:
             return pause_too_long(max(wait, _REVIEW_EVERY))
-        detail = "the upstream's rate limit has no room before the deadline"
+        detail = "the upstream's rate limit has no room for as long as this call can wait"
         return FailureError(FailureKind.RATE_LIMITED, detail, max(wait, _REVIEW_EVERY))
 
     # Learning

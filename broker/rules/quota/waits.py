@@ -98,7 +98,7 @@ class Shortage(Struct, frozen=True):
 
 
 def no_room_until(moment: float, now: float) -> Failure:
-    detail = "the quota has no room before the deadline"
+    detail = "the quota has no room for as long as this call can wait"
     return Failure(FailureKind.RATE_LIMITED, detail, max(0.0, moment - now))
 
 
