@@ -70,14 +70,17 @@ class LedgerReader:
 
     async def writes(self, once: str, only: WriteFilter) -> list[Seen]:
         """Each write once, although one that fell back is stored under two profiles."""
+        return [copies[-1] for copies in await self.copies_of_writes(once, only)]
+
+    async def copies_of_writes(self, once: str, only: WriteFilter) -> list[list[Seen]]:
+        """For each write, its record under each profile, oldest first."""
         await self._check_file()
         found = map(as_seen, await self._ledger.find(id_prefix(once)))
-        latest = {
-            (seen.record.scope, seen.record.call_id): seen
-            for seen in sorted(found, key=lambda seen: seen.at)
-            if seen.record.id == once and only.matches_record(seen.record)
-        }
-        return list(latest.values())
+        copies: dict[tuple[str, str], list[Seen]] = {}
+        for seen in sorted(found, key=lambda seen: seen.at):
+            if seen.record.id == once and only.matches_record(seen.record):
+                copies.setdefault((seen.record.scope, seen.record.call_id), []).append(seen)
+        return list(copies.values())
 
     async def status(self) -> LedgerStatus:
         records = await self._open_records()

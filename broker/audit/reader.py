@@ -27,7 +27,7 @@ from broker.config.schema.profiles import Settings
 from broker.config.schema.values import MAX_SECONDS
 from broker.messages.errors import ConfigurationError
 from broker.messages.freeze import freeze_key
-from broker.rules.once.record import Seen, State, bounded
+from broker.rules.once.record import BY_HAND, CORRECTED, Seen, State, bounded, resolved
 from broker.store.errors import Incompatible, StoreFault
 
 if TYPE_CHECKING:
@@ -141,14 +141,51 @@ class AuditLog:
             if not (doubts := await self._ledger.doubts_named(name, only)):
                 return False
             if len(doubts) > 1:
-                raise _several(doubts)
+                raise _several(doubts, "in doubt", "a profile, an operation or one's call id")
             state: State = "done" if executed else "free"
-            why = bounded(f"resolved: {note}" if note else "resolved")
+            why = bounded(f"{BY_HAND}: {note}" if note else BY_HAND)
             owner = secrets.token_hex(8)
             seen = await end_doubt(self._ledger.records, doubts[0], state, why, owner)
             if seen.is_by(owner):
                 await self._append_resolved(seen, note)
             return seen.is_by(owner)
+
+    async def correct(
+        self,
+        once: Id,
+        *,
+        executed: bool,
+        note: str | None = None,
+        profile: str | None = None,
+        operation: str | None = None,
+    ) -> bool:
+        """Reverse a mistaken `resolve` of a `once=` id. False if there is none to reverse.
+
+        Raises `ValueError` if the id names several such writes.
+        """
+        name, only = freeze_key(once, "once"), WriteFilter(profile, operation)
+        state: State = "done" if executed else "free"
+        why = bounded(f"{CORRECTED}: {note}" if note else CORRECTED)
+        with _public_errors():
+            mistaken = [
+                wrong
+                for copies in await self._ledger.copies_of_writes(name, only)
+                if all(seen.record.is_ended_by_hand for seen in copies)
+                if (wrong := [seen for seen in copies if seen.record.state != state])
+            ]
+            if len(mistaken) > 1:
+                firsts = [copies[0] for copies in mistaken]
+                raise _several(firsts, "resolved that way", "a profile or an operation")
+            if not mistaken:
+                return False
+            # Copies with one stamp were written together, and are replaced together.
+            for seen in {seen.stamp: seen for seen in mistaken[0]}.values():
+                owner = secrets.token_hex(8)
+                seen = await self._ledger.records.replace(seen, resolved(seen, state, why), owner)
+                if not seen.is_by(owner):
+                    return False
+            await self._append_resolved(seen, note)
+            return True
 
     async def history(
         self, once: Id, *, profile: str | None = None, operation: str | None = None
@@ -318,13 +355,10 @@ def _resolved_entry(call: AuditedCall, executed: bool, note: str | None) -> Entr
     return Entry(1, f"{source}.1", datetime.now(UTC), source, call, payload)
 
 
-def _several(doubts: list[Seen]) -> ValueError:
-    calls = [call_of(seen.record) for seen in doubts[:_CALLS_NAMED]]
+def _several(writes: list[Seen], kind: str, remedy: str) -> ValueError:
+    calls = [call_of(seen.record) for seen in writes[:_CALLS_NAMED]]
     named = ", ".join(f"{call.id} ({call.profile} {call.operation})" for call in calls)
-    return ValueError(
-        f"{len(doubts)} writes in doubt have this id; "
-        f"give a profile, an operation or one's call id, such as: {named}"
-    )
+    return ValueError(f"{len(writes)} writes {kind} have this id; give {remedy}, such as: {named}")
 
 
 def _blocks(wait: float) -> Callable[[], float]:

@@ -4,9 +4,9 @@ import asyncio
 import json
 import re
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from datetime import UTC, datetime
-from functools import wraps
+from functools import partial, wraps
 from math import ceil, inf
 from pathlib import Path
 from typing import Annotated, Any
@@ -50,6 +50,12 @@ OfProfile = Annotated[str | None, Option(metavar="NAME", help="Only writes of th
 OfOperation = Annotated[str | None, Option(metavar="NAME", help="Only writes of this operation.")]
 OnceFile = Annotated[
     Path | None, Option(metavar="FILE", help="A SQLite ledger, in place of a configuration.")
+]
+Executed = Annotated[
+    bool, Option("--executed/--not-executed", help="What the upstream's records say.")
+]
+Note = Annotated[
+    str | None, Option(metavar="TEXT", help="Kept in the stream and the id's history.")
 ]
 
 _RETRY_AFTER = 0.5
@@ -212,12 +218,8 @@ async def lookup(
 @_command
 async def resolve(
     ids: Annotated[list[str], Argument(metavar="ID...", help="Call ids or once= ids.")],
-    executed: Annotated[
-        bool, Option("--executed/--not-executed", help="What the upstream's records say.")
-    ],
-    note: Annotated[
-        str | None, Option(metavar="TEXT", help="Kept in the stream and the id's history.")
-    ] = None,
+    executed: Executed,
+    note: Note = None,
     config: ConfigFile = DEFAULT_CONFIG,
     once_file: OnceFile = None,
     profile: OfProfile = None,
@@ -225,21 +227,50 @@ async def resolve(
 ) -> Exit:
     """Record what became of writes in doubt, and take them off the list."""
     async with _open(config, once_file) as log:
-        code = Exit.SUCCESS
-        for name in ids:
-            try:
-                is_resolved = await log.resolve(
-                    name, executed=executed, note=note, profile=profile, operation=operation
-                )
-                problem = None if is_resolved else f"{name!r} is not in doubt"
-            except ValueError as error:
-                problem = f"{name!r}: {error}"
-            if problem is None:
-                Screen().say(f"{name if _PLAIN.fullmatch(name) else repr(name)} is resolved")
-            else:
-                Screen(stderr=True).say(f"error: {problem}", "red")
-                code = Exit.FAILURE
-        return code
+        change = partial(
+            log.resolve, executed=executed, note=note, profile=profile, operation=operation
+        )
+        problem = "is not in doubt; to reverse a mistaken resolve, use `broker audit correct`"
+        return await _change_each(ids, change, "is resolved", problem)
+
+
+@_command
+async def correct(
+    ids: Annotated[list[str], Argument(metavar="ID...", help="once= ids.")],
+    executed: Executed,
+    note: Note = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+    once_file: OnceFile = None,
+    profile: OfProfile = None,
+    operation: OfOperation = None,
+) -> Exit:
+    """Reverse a mistaken `resolve`."""
+    async with _open(config, once_file) as log:
+        change = partial(
+            log.correct, executed=executed, note=note, profile=profile, operation=operation
+        )
+        problem = (
+            f"is not a once= id that was resolved as {'not executed' if executed else 'executed'}, "
+            "or a submission has changed it since; `broker audit show` has its history"
+        )
+        return await _change_each(ids, change, "is corrected", problem)
+
+
+async def _change_each(
+    ids: list[str], change: Callable[[str], Awaitable[bool]], if_done: str, if_not: str
+) -> Exit:
+    code = Exit.SUCCESS
+    for name in ids:
+        try:
+            problem = None if await change(name) else f"{name!r} {if_not}"
+        except ValueError as error:
+            problem = f"{name!r}: {error}"
+        if problem is None:
+            Screen().say(f"{name if _PLAIN.fullmatch(name) else repr(name)} {if_done}")
+        else:
+            Screen(stderr=True).say(f"error: {problem}", "red")
+            code = Exit.FAILURE
+    return code
 
 
 def _open(config: Path, once_file: Path | None) -> AuditLog:

@@ -52,6 +52,22 @@ class BlockingAuditLog:
             )
         )
 
+    def correct(
+        self,
+        once: Id,
+        *,
+        executed: bool,
+        note: str | None = None,
+        profile: str | None = None,
+        operation: str | None = None,
+    ) -> bool:
+        """Reverse a mistaken `resolve` of a `once=` id. False if there is none to reverse."""
+        return self._run(
+            lambda log: log.correct(
+                once, executed=executed, note=note, profile=profile, operation=operation
+            )
+        )
+
     def history(
         self, once: Id, *, profile: str | None = None, operation: str | None = None
     ) -> list[History]:

@@ -112,6 +112,94 @@ async def test_resolving_frees_or_completes_an_id_and_shows_in_its_history(ledge
     assert [each.state for each in b.changes] == ["claimed", "doubt", "free", "claimed", "done"]
 
 
+async def test_the_history_says_why_a_write_is_in_doubt(ledger):
+    provider = Provider("lose reply", Respond(500))
+    async with shop(provider, ledger, charge("a"), charge("b")) as (_, _, log):
+        notes = [(await log.history(name))[0].changes[-1].note for name in "ab"]
+    assert notes == ["the connection ended before any reply", "the upstream answered 500"]
+
+
+async def test_a_mistaken_resolve_is_corrected_so_that_each_write_executes_once(ledger):
+    provider = Provider("lose reply", "lose request")
+    async with shop(provider, ledger, charge("a"), charge("b")) as (_, broker, log):
+        assert await log.resolve("a", executed=False)
+        assert await log.resolve("b", executed=True, note="a slip")
+        assert not await log.correct("a", executed=False)
+        assert await log.correct("a", executed=True, note="ch_1")
+        for executed in (False, True, False):
+            assert await log.correct("b", executed=executed)
+        assert type(await failure(broker, charge("a"))) is ResultUnavailableError
+        assert not (await broker.submit(charge("b"))).replayed
+        [a] = await log.history("a")
+        assert await log.unknown() == []
+    assert provider.executed == {"a": 1, "b": 1}
+    assert [(each.state, each.note) for each in a.changes[-2:]] == [
+        ("free", "resolved"),
+        ("done", "corrected: ch_1"),
+    ]
+
+
+async def test_only_a_state_that_rests_on_a_persons_word_is_corrected(ledger):
+    provider = Provider(*["lose reply"] * 3, "lose request", Respond(402))
+    lost = map(charge, ["in doubt", "looked up", "fetched", "resent"])
+    async with shop(provider, ledger, *lost) as (fleet, broker, log):
+        await failure(broker, charge("declined"))
+        await broker.submit(charge("paid"))
+        assert await log.resolve("fetched", executed=True)
+        assert await log.resolve("resent", executed=False)
+        await broker.submit(charge("resent"))
+        looking = await asker(fleet, with_lookup())
+        await looking.submit(charge("fetched"))
+        assert await results(log, looking, "looked up") == ["EXECUTED"]
+        for name in ("in doubt", "looked up", "fetched", "resent", "declined", "paid", "unheard"):
+            assert not await log.correct(name, executed=False), name
+            assert not await log.correct(name, executed=True), name
+
+
+async def test_a_correction_from_an_older_view_leaves_a_new_claim_alone(ledger):
+    provider = Provider("lose request", Stall())
+    async with shop(provider, ledger, charge()) as (_, broker, log):
+        await log.resolve("order-1", executed=False)
+        stale = await log._ledger.copies_of_writes("order-1", WriteFilter())
+        handle = broker.start(charge())
+        await until(lambda: len(provider.posts) == 2)
+        log._ledger.copies_of_writes = lambda *_: asyncio.sleep(0, stale)
+        assert not await log.correct("order-1", executed=True)
+        del log._ledger.copies_of_writes
+        assert [each.state for each in await log.history("order-1")] == ["sending"]
+        handle.cancel()
+
+
+async def test_a_correction_names_one_write_and_reaches_the_stream(redis):
+    provider, lost = Provider("lose reply", "lose reply"), (charge(), charge(profile="other"))
+    async with shop(provider, on_redis(redis), *lost) as (_, _, log):
+        for name in ("api", "other"):
+            await log.resolve("order-1", executed=False, profile=name)
+        with pytest.raises(ValueError, match="2 writes resolved that way have this id"):
+            await log.correct("order-1", executed=True)
+        assert await log.correct("order-1", executed=True, profile="other", note="ch_2")
+        states = {each.call.profile: each.state for each in await log.history("order-1")}
+        *_, last = (each for each in await entries(log) if type(each.payload) is Resolved)
+    assert states == {"api": "free", "other": "done"}
+    assert (last.call.profile, last.payload) == ("other", Resolved(True, "ch_2"))
+
+
+@pytest.mark.parametrize("first_submitted_to", ["api", "backup"])
+async def test_a_correction_reaches_both_profiles_of_a_write(ledger, first_submitted_to):
+    provider, refusal = Provider("lose request"), Respond(429, headers={"Retry-After": "60"})
+    async with FaultServer(refusal) as first, FaultServer(provider) as backup:
+        api = profile(first.url, fallback=["backup"])
+        document = {**ledger, "profiles": {"api": api, "backup": profile(backup.url)}}
+        async with Broker.from_dict(document) as broker, AuditLog.from_dict(document) as log:
+            await failure(broker, charge(profile=first_submitted_to))
+            assert await log.resolve("order-1", executed=True)
+            assert type(await failure(broker, charge())) is ResultUnavailableError
+            assert await log.correct("order-1", executed=False)
+            replies = [await broker.submit(charge(profile=name)) for name in ("api", "backup")]
+    assert [each.replayed for each in replies] == [False, True]
+    assert provider.executed == {"order-1": 1}
+
+
 async def test_an_id_with_several_doubts_must_be_narrowed(ledger):
     lost = charge(), charge(partition="eu"), charge(profile="other")
     async with shop(Provider(*["lose reply"] * 3), ledger, *lost) as (_, _, log):
@@ -290,7 +378,8 @@ class Reconcile(BaseCommand):
         log = BlockingAuditLog.from_dict({ledger!r})
         for doubt in log.unknown(profile="api"):
             executed = async_unsafe(lambda: doubt.once == "a")()  # As the ORM is.
-            log.resolve(doubt.call.id, executed=executed)
+            log.resolve(doubt.call.id, executed=not executed)
+            log.correct(doubt.once, executed=executed)
             self.stdout.write(log.history(doubt.once)[0].state)
 
 settings.configure()

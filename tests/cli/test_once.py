@@ -113,6 +113,13 @@ async def test_a_ledger_file_needs_no_configuration(cli, provider):
     assert (code, b"once='o-1'" in out) == (3, True)
     assert (await cli("audit", "resolve", "o-1", "--executed", *file))[0] == 0
     assert b"done" in (await cli("audit", "show", "o-1", *file))[1]
+    code, _, err = await cli("audit", "resolve", "o-1", "--not-executed", *file)
+    assert (code, "broker audit correct" in err) == (1, True)
+    code, _, err = await cli("audit", "correct", "o-1", "--executed", *file)
+    assert (code, "resolved as not executed" in err) == (1, True)
+    corrected = await cli("audit", "correct", "o-1", "--not-executed", *file)
+    assert (corrected.code, corrected.out) == (0, b"o-1 is corrected\n")
+    assert (await cli("audit", "show", "o-1", *file)).out.splitlines()[0].endswith(b"free")
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

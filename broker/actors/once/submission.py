@@ -46,6 +46,7 @@ from broker.rules.once.record import (
     Record,
     Seen,
     State,
+    bounded,
     dated,
     ended,
     following,
@@ -414,6 +415,8 @@ class Submission:
             return ended(claim.record, "done", None, sealed)
         record = with_failures(claim.record, summary)
         note = None if reply is None else f"the upstream answered {reply.status}"
+        if note is None and (failure := summary.report.failure) is not None:
+            note = bounded(failure.detail)
         if outcome is not Outcome.UNKNOWN and not claim.in_doubt:
             if self._finding is None and claim.may_be_lost():
                 self._finding = lapsed(self._service.wall_clock())

@@ -26,6 +26,8 @@ _MAX_HISTORY = 20
 FOUND = "a look-up found it"
 NOT_FOUND = "a look-up found it absent"
 NEVER_SENT = "it was never sent"
+BY_HAND = "resolved"
+CORRECTED = "corrected"
 _LOST = "its worker stopped reporting"
 
 
@@ -103,6 +105,12 @@ class Record(Redacted, frozen=True, omit_defaults=True, gc=False):
     @property
     def is_open(self) -> bool:
         return self.state not in ("done", "free")
+
+    @property
+    def is_ended_by_hand(self) -> bool:
+        """Its state rests on a person's word alone. A stored reply is the upstream's."""
+        is_by_hand = (self.note or "").partition(":")[0] in (BY_HAND, CORRECTED)
+        return is_by_hand and not self.is_open and self.reply is None
 
     @property
     def reference_or_id(self) -> str:
