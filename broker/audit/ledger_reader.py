@@ -78,9 +78,13 @@ class LedgerReader:
         found = map(as_seen, await self._ledger.find(id_prefix(once)))
         copies: dict[tuple[str, str], list[Seen]] = {}
         for seen in sorted(found, key=lambda seen: seen.at):
-            if seen.record.id == once and only.matches_record(seen.record):
+            if seen.record.id == once:
                 copies.setdefault((seen.record.scope, seen.record.call_id), []).append(seen)
-        return list(copies.values())
+        return [
+            write
+            for write in copies.values()
+            if any(only.matches_record(seen.record) for seen in write)
+        ]
 
     async def status(self) -> LedgerStatus:
         records = await self._open_records()

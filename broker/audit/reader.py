@@ -27,6 +27,7 @@ from broker.config.schema.profiles import Settings
 from broker.config.schema.values import MAX_SECONDS
 from broker.messages.errors import ConfigurationError
 from broker.messages.freeze import freeze_key
+from broker.rules.once.decide import why_not_correct
 from broker.rules.once.record import BY_HAND, CORRECTED, Seen, State, bounded, resolved
 from broker.store.errors import Incompatible, StoreFault
 
@@ -141,7 +142,7 @@ class AuditLog:
             if not (doubts := await self._ledger.doubts_named(name, only)):
                 return False
             if len(doubts) > 1:
-                raise _several(doubts, "in doubt", "a profile, an operation or one's call id")
+                raise _several(doubts, "writes in doubt")
             state: State = "done" if executed else "free"
             why = bounded(f"{BY_HAND}: {note}" if note else BY_HAND)
             owner = secrets.token_hex(8)
@@ -158,34 +159,34 @@ class AuditLog:
         note: str | None = None,
         profile: str | None = None,
         operation: str | None = None,
-    ) -> bool:
-        """Reverse a mistaken `resolve` of a `once=` id. False if there is none to reverse.
+        call_id: str | None = None,
+    ) -> AuditedCall:
+        """Reverse a mistaken `resolve` of a `once=` id, and give the call that was changed.
 
-        Raises `ValueError` if the id names several such writes.
+        Raises `ValueError`, with the reason, if the id does not name one write that can be.
         """
         name, only = freeze_key(once, "once"), WriteFilter(profile, operation)
         state: State = "done" if executed else "free"
         why = bounded(f"{CORRECTED}: {note}" if note else CORRECTED)
         with _public_errors():
-            mistaken = [
-                wrong
-                for copies in await self._ledger.copies_of_writes(name, only)
-                if all(seen.record.is_ended_by_hand for seen in copies)
-                if (wrong := [seen for seen in copies if seen.record.state != state])
-            ]
-            if len(mistaken) > 1:
-                firsts = [copies[0] for copies in mistaken]
-                raise _several(firsts, "resolved that way", "a profile or an operation")
-            if not mistaken:
-                return False
+            writes = await self._ledger.copies_of_writes(name, only)
+            writes = [copies for copies in writes if call_id in (None, copies[0].record.call_id)]
+            if not writes:
+                raise ValueError("the ledger has no such write; name it by its once= id")
+            # Even if only one could be changed: the operator may have meant another tenant's.
+            if len(writes) > 1:
+                raise _several([copies[0] for copies in writes], "writes")
+            if problem := why_not_correct(writes[0], state):
+                raise ValueError(problem)
             # Copies with one stamp were written together, and are replaced together.
-            for seen in {seen.stamp: seen for seen in mistaken[0]}.values():
+            wrong = {seen.stamp: seen for seen in writes[0] if seen.record.state != state}
+            for seen in wrong.values():
                 owner = secrets.token_hex(8)
                 seen = await self._ledger.records.replace(seen, resolved(seen, state, why), owner)
                 if not seen.is_by(owner):
-                    return False
+                    raise ValueError("it changed meanwhile; read its history again")
             await self._append_resolved(seen, note)
-            return True
+            return call_of(seen.record)
 
     async def history(
         self, once: Id, *, profile: str | None = None, operation: str | None = None
@@ -355,10 +356,13 @@ def _resolved_entry(call: AuditedCall, executed: bool, note: str | None) -> Entr
     return Entry(1, f"{source}.1", datetime.now(UTC), source, call, payload)
 
 
-def _several(writes: list[Seen], kind: str, remedy: str) -> ValueError:
+def _several(writes: list[Seen], kind: str) -> ValueError:
     calls = [call_of(seen.record) for seen in writes[:_CALLS_NAMED]]
     named = ", ".join(f"{call.id} ({call.profile} {call.operation})" for call in calls)
-    return ValueError(f"{len(writes)} writes {kind} have this id; give {remedy}, such as: {named}")
+    return ValueError(
+        f"{len(writes)} {kind} have this id; "
+        f"give a profile, an operation or one's call id, such as: {named}"
+    )
 
 
 def _blocks(wait: float) -> Callable[[], float]:

@@ -4,9 +4,9 @@ import asyncio
 import json
 import re
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from datetime import UTC, datetime
-from functools import partial, wraps
+from functools import wraps
 from math import ceil, inf
 from pathlib import Path
 from typing import Annotated, Any
@@ -60,6 +60,7 @@ Note = Annotated[
 
 _RETRY_AFTER = 0.5
 _PLAIN = re.compile(r"[\w.:-]+")
+_NOT_IN_DOUBT = "is not in doubt; if you resolved it the wrong way, use `broker audit correct`"
 _ANSWERED = (LookupResult.EXECUTED, LookupResult.NOT_EXECUTED)
 _EXPLANATIONS = {
     LookupResult.EXECUTED: "it is done, and will not be sent again",
@@ -180,7 +181,7 @@ async def show(
     if not writes:
         raise CommandError(
             f"the ledger has no write with the id {once!r}; "
-            "a finished one is forgotten after once.keep"
+            "a finished one is found by its once= id, not its call's, and only for once.keep"
         )
     for write in writes:
         for line in [_json(write)] if as_json else _history_lines(write):
@@ -227,50 +228,52 @@ async def resolve(
 ) -> Exit:
     """Record what became of writes in doubt, and take them off the list."""
     async with _open(config, once_file) as log:
-        change = partial(
-            log.resolve, executed=executed, note=note, profile=profile, operation=operation
-        )
-        problem = "is not in doubt; to reverse a mistaken resolve, use `broker audit correct`"
-        return await _change_each(ids, change, "is resolved", problem)
+        code = Exit.SUCCESS
+        for name in ids:
+            try:
+                is_resolved = await log.resolve(
+                    name, executed=executed, note=note, profile=profile, operation=operation
+                )
+                problem = None if is_resolved else f"{name!r} {_NOT_IN_DOUBT}"
+            except ValueError as error:
+                problem = f"{name!r}: {error}"
+            if problem is None:
+                Screen().say(f"{name if _PLAIN.fullmatch(name) else repr(name)} is resolved")
+            else:
+                Screen(stderr=True).say(f"error: {problem}", "red")
+                code = Exit.FAILURE
+        return code
 
 
 @_command
 async def correct(
-    ids: Annotated[list[str], Argument(metavar="ID...", help="once= ids.")],
+    once: Annotated[str, Argument(metavar="ID", help="A once= id.")],
     executed: Executed,
     note: Note = None,
     config: ConfigFile = DEFAULT_CONFIG,
     once_file: OnceFile = None,
     profile: OfProfile = None,
     operation: OfOperation = None,
+    call_id: Annotated[
+        str | None, Option(metavar="ID", help="Only the write of this call, as `show` lists it.")
+    ] = None,
 ) -> Exit:
     """Reverse a mistaken `resolve`."""
     async with _open(config, once_file) as log:
-        change = partial(
-            log.correct, executed=executed, note=note, profile=profile, operation=operation
-        )
-        problem = (
-            f"is not a once= id that was resolved as {'not executed' if executed else 'executed'}, "
-            "or a submission has changed it since; `broker audit show` has its history"
-        )
-        return await _change_each(ids, change, "is corrected", problem)
-
-
-async def _change_each(
-    ids: list[str], change: Callable[[str], Awaitable[bool]], if_done: str, if_not: str
-) -> Exit:
-    code = Exit.SUCCESS
-    for name in ids:
         try:
-            problem = None if await change(name) else f"{name!r} {if_not}"
+            call = await log.correct(
+                once,
+                executed=executed,
+                note=note,
+                profile=profile,
+                operation=operation,
+                call_id=call_id,
+            )
         except ValueError as error:
-            problem = f"{name!r}: {error}"
-        if problem is None:
-            Screen().say(f"{name if _PLAIN.fullmatch(name) else repr(name)} {if_done}")
-        else:
-            Screen(stderr=True).say(f"error: {problem}", "red")
-            code = Exit.FAILURE
-    return code
+            Screen(stderr=True).say(f"error: {once!r}: {error}", "red")
+            return Exit.FAILURE
+    Screen().say(f"{_call(call)}{_once(once)}  is now {'executed' if executed else 'not executed'}")
+    return Exit.SUCCESS
 
 
 def _open(config: Path, once_file: Path | None) -> AuditLog:

@@ -8,7 +8,7 @@ from math import inf
 from os import PathLike
 from typing import Any, Self, TypeVar
 
-from broker.audit import AuditLog, Consumer, Doubt, History, LookedUp, Record
+from broker.audit import AuditedCall, AuditLog, Consumer, Doubt, History, LookedUp, Record
 from broker.audit.reader import START, Id
 
 from .broker import BlockingBroker
@@ -60,11 +60,17 @@ class BlockingAuditLog:
         note: str | None = None,
         profile: str | None = None,
         operation: str | None = None,
-    ) -> bool:
-        """Reverse a mistaken `resolve` of a `once=` id. False if there is none to reverse."""
+        call_id: str | None = None,
+    ) -> AuditedCall:
+        """Reverse a mistaken `resolve` of a `once=` id, or raise `ValueError` with the reason."""
         return self._run(
             lambda log: log.correct(
-                once, executed=executed, note=note, profile=profile, operation=operation
+                once,
+                executed=executed,
+                note=note,
+                profile=profile,
+                operation=operation,
+                call_id=call_id,
             )
         )
 

@@ -108,7 +108,10 @@ async def test_resolving_frees_or_completes_an_id_and_shows_in_its_history(ledge
         [a], [b] = await log.history("a"), await log.history("b")
         assert await log.history("c") == await log.history("a", operation="refund") == []
     assert (found.body["id"], provider.executed) == ("ch_1", {"a": 1, "b": 1})
-    assert (a.state, a.changes[-1].note) == ("done", "resolved: ch_1")
+    assert [(each.state, each.note) for each in a.changes[-2:]] == [
+        ("done", "resolved: ch_1"),
+        ("done", "a look-up found it"),
+    ]
     assert [each.state for each in b.changes] == ["claimed", "doubt", "free", "claimed", "done"]
 
 
@@ -119,15 +122,21 @@ async def test_the_history_says_why_a_write_is_in_doubt(ledger):
     assert notes == ["the connection ended before any reply", "the upstream answered 500"]
 
 
+async def refusal(log, name, **options):
+    with pytest.raises(ValueError) as raised:  # noqa: PT011  # Each caller checks the reason.
+        await log.correct(name, **options)
+    return str(raised.value)
+
+
 async def test_a_mistaken_resolve_is_corrected_so_that_each_write_executes_once(ledger):
     provider = Provider("lose reply", "lose request")
     async with shop(provider, ledger, charge("a"), charge("b")) as (_, broker, log):
         assert await log.resolve("a", executed=False)
         assert await log.resolve("b", executed=True, note="a slip")
-        assert not await log.correct("a", executed=False)
-        assert await log.correct("a", executed=True, note="ch_1")
+        assert "already recorded as not executed" in await refusal(log, "a", executed=False)
+        assert (await log.correct("a", executed=True, note="ch_1")).reference == "a"
         for executed in (False, True, False):
-            assert await log.correct("b", executed=executed)
+            await log.correct("b", executed=executed)
         assert type(await failure(broker, charge("a"))) is ResultUnavailableError
         assert not (await broker.submit(charge("b"))).replayed
         [a] = await log.history("a")
@@ -139,7 +148,19 @@ async def test_a_mistaken_resolve_is_corrected_so_that_each_write_executes_once(
     ]
 
 
-async def test_only_a_state_that_rests_on_a_persons_word_is_corrected(ledger):
+async def test_a_refused_resend_does_not_make_a_mistake_final(ledger):
+    provider = Provider("lose reply", Respond(401))
+    async with shop(provider, ledger, charge()) as (_, broker, log):
+        await log.resolve("order-1", executed=False)
+        assert (await failure(broker, charge())).outcome == "REJECTED"
+        await log.correct("order-1", executed=True)
+        assert type(await failure(broker, charge())) is ResultUnavailableError
+    assert provider.executed == {"order-1": 1}
+
+
+@pytest.mark.parametrize("max_reply_bytes", [1, 1000])
+async def test_what_the_upstream_has_said_is_not_corrected(ledger, max_reply_bytes):
+    ledger = ledger | {"once": ledger.get("once", {}) | {"max_reply_bytes": max_reply_bytes}}
     provider = Provider(*["lose reply"] * 3, "lose request", Respond(402))
     lost = map(charge, ["in doubt", "looked up", "fetched", "resent"])
     async with shop(provider, ledger, *lost) as (fleet, broker, log):
@@ -151,53 +172,84 @@ async def test_only_a_state_that_rests_on_a_persons_word_is_corrected(ledger):
         looking = await asker(fleet, with_lookup())
         await looking.submit(charge("fetched"))
         assert await results(log, looking, "looked up") == ["EXECUTED"]
-        for name in ("in doubt", "looked up", "fetched", "resent", "declined", "paid", "unheard"):
-            assert not await log.correct(name, executed=False), name
-            assert not await log.correct(name, executed=True), name
+        for name in ("looked up", "fetched", "resent", "paid"):
+            assert "upstream has confirmed" in await refusal(log, name, executed=False), name
+        assert "nobody resolved it" in await refusal(log, "declined", executed=True)
+        assert "in doubt" in await refusal(log, "in doubt", executed=True)
+        assert "no such write" in await refusal(log, "unheard of", executed=True)
 
 
-async def test_a_correction_from_an_older_view_leaves_a_new_claim_alone(ledger):
+async def test_a_correction_leaves_a_new_claim_alone(ledger):
     provider = Provider("lose request", Stall())
     async with shop(provider, ledger, charge()) as (_, broker, log):
         await log.resolve("order-1", executed=False)
         stale = await log._ledger.copies_of_writes("order-1", WriteFilter())
         handle = broker.start(charge())
         await until(lambda: len(provider.posts) == 2)
+        assert "a worker is sending" in await refusal(log, "order-1", executed=True)
         log._ledger.copies_of_writes = lambda *_: asyncio.sleep(0, stale)
-        assert not await log.correct("order-1", executed=True)
+        assert "changed meanwhile" in await refusal(log, "order-1", executed=True)
         del log._ledger.copies_of_writes
         assert [each.state for each in await log.history("order-1")] == ["sending"]
         handle.cancel()
 
 
-async def test_a_correction_names_one_write_and_reaches_the_stream(redis):
-    provider, lost = Provider("lose reply", "lose reply"), (charge(), charge(profile="other"))
-    async with shop(provider, on_redis(redis), *lost) as (_, _, log):
-        for name in ("api", "other"):
-            await log.resolve("order-1", executed=False, profile=name)
-        with pytest.raises(ValueError, match="2 writes resolved that way have this id"):
-            await log.correct("order-1", executed=True)
-        assert await log.correct("order-1", executed=True, profile="other", note="ch_2")
-        states = {each.call.profile: each.state for each in await log.history("order-1")}
+async def test_a_correction_never_guesses_between_tenants_and_reaches_the_stream(redis):
+    lost = charge(partition="eu"), charge(partition="us")
+    async with shop(Provider("lose reply", "lose request"), on_redis(redis), *lost) as (*_, log):
+        eu, us = (doubt.call for doubt in await log.unknown())
+        await log.resolve(eu.id, executed=True)
+        assert "2 writes have this id" in await refusal(log, "order-1", executed=False)
+        await log.resolve(us.id, executed=True)
+        assert us.id in await refusal(log, "order-1", executed=False)
+        assert await log.correct("order-1", executed=False, call_id=us.id, note="a slip") == us
+        states = {each.call: each.state for each in await log.history("order-1")}
         *_, last = (each for each in await entries(log) if type(each.payload) is Resolved)
-    assert states == {"api": "free", "other": "done"}
-    assert (last.call.profile, last.payload) == ("other", Resolved(True, "ch_2"))
+    assert states == {eu: "done", us: "free"}
+    assert (last.call, last.payload) == (us, Resolved(False, "a slip"))
 
 
-@pytest.mark.parametrize("first_submitted_to", ["api", "backup"])
-async def test_a_correction_reaches_both_profiles_of_a_write(ledger, first_submitted_to):
-    provider, refusal = Provider("lose request"), Respond(429, headers={"Retry-After": "60"})
-    async with FaultServer(refusal) as first, FaultServer(provider) as backup:
+@asynccontextmanager
+async def falling_back(provider, ledger, **backup_settings):
+    """The profile "api" always refuses, so that "backup" gets its writes."""
+    paused = Respond(429, headers={"Retry-After": "60"})
+    async with FaultServer(paused) as first, FaultServer(provider) as second:
         api = profile(first.url, fallback=["backup"])
-        document = {**ledger, "profiles": {"api": api, "backup": profile(backup.url)}}
+        backup = profile(second.url, **backup_settings)
+        document = {**ledger, "profiles": {"api": api, "backup": backup}}
         async with Broker.from_dict(document) as broker, AuditLog.from_dict(document) as log:
-            await failure(broker, charge(profile=first_submitted_to))
-            assert await log.resolve("order-1", executed=True)
-            assert type(await failure(broker, charge())) is ResultUnavailableError
-            assert await log.correct("order-1", executed=False)
-            replies = [await broker.submit(charge(profile=name)) for name in ("api", "backup")]
+            yield broker, log
+
+
+@pytest.mark.parametrize("chosen_by", [None, "api", "backup"])
+@pytest.mark.parametrize("first_submitted_to", ["api", "backup"])
+async def test_a_correction_reaches_both_profiles_of_a_write(ledger, first_submitted_to, chosen_by):
+    async def is_done(name):
+        return type(await failure(broker, charge(profile=name))) is ResultUnavailableError
+
+    provider = Provider("lose request")
+    async with falling_back(provider, ledger) as (broker, log):
+        await failure(broker, charge(profile=first_submitted_to))
+        assert await log.resolve("order-1", executed=True)
+        assert await is_done("api")
+        for executed in (False, True):
+            await log.correct("order-1", executed=executed, profile=chosen_by)
+        assert [await is_done("api"), await is_done("backup")] == [True, True]
+        await log.correct("order-1", executed=False, profile=chosen_by)
+        replies = [await broker.submit(charge(profile=name)) for name in ("api", "backup")]
     assert [each.replayed for each in replies] == [False, True]
     assert provider.executed == {"order-1": 1}
+
+
+async def test_a_write_that_was_found_under_one_of_its_profiles_is_not_freed(ledger):
+    provider = Provider("lose reply")
+    async with falling_back(provider, ledger) as (broker, log):
+        await failure(broker, charge(profile="backup"))
+        await log.resolve("order-1", executed=True)
+        await failure(broker, charge())
+    async with falling_back(provider, ledger, **with_lookup()) as (broker, log):
+        await broker.submit(charge(profile="backup"))
+        assert "upstream has confirmed" in await refusal(log, "order-1", executed=False)
 
 
 async def test_an_id_with_several_doubts_must_be_narrowed(ledger):

@@ -116,9 +116,13 @@ async def test_a_ledger_file_needs_no_configuration(cli, provider):
     code, _, err = await cli("audit", "resolve", "o-1", "--not-executed", *file)
     assert (code, "broker audit correct" in err) == (1, True)
     code, _, err = await cli("audit", "correct", "o-1", "--executed", *file)
-    assert (code, "resolved as not executed" in err) == (1, True)
-    corrected = await cli("audit", "correct", "o-1", "--not-executed", *file)
-    assert (corrected.code, corrected.out) == (0, b"o-1 is corrected\n")
+    assert (code, "already recorded as executed" in err) == (1, True)
+    call_id = out.split()[1].decode()
+    wrong = "audit", "correct", "o-1", "--not-executed", *file, "--call-id"
+    assert (await cli(*wrong, "another")).code == 1
+    code, out, _ = await cli(*wrong, call_id)
+    assert (code, out.split()[0].decode()) == (0, call_id)
+    assert out.endswith(b"once='o-1'  is now not executed\n")
     assert (await cli("audit", "show", "o-1", *file)).out.splitlines()[0].endswith(b"free")
 
 

@@ -50,6 +50,7 @@ from broker.rules.once.record import (
     dated,
     ended,
     following,
+    is_by_hand,
     resolved,
 )
 from broker.rules.request.idempotency import key_header
@@ -312,7 +313,7 @@ class Submission:
         self._finding = Finding(Outcome.SUCCEEDED, reply=reply, served_by=record.sent_to)
         done = (
             resolved(seen, "done", FOUND, sealed)
-            if record.is_open
+            if record.is_open or is_by_hand(record.note)
             else replace(record, reply=sealed)
         )
         await self._mark_done(seen, done)

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from math import inf
 from typing import NamedTuple
 
-from broker.rules.once.record import Seen
+from broker.rules.once.record import Seen, State, is_by_hand
 
 
 class Step(Enum):
@@ -50,6 +50,22 @@ def next_step(seen: Seen, fingerprint: str, remedies: Remedies, *, may_replay: b
     # Only its holder can end this doubt, and one that was merely stalled may yet report.
     may_report = record.is_held and seen.now < seen.at + record.deadline
     return Step.WAIT if may_report else Step.STAY_IN_DOUBT
+
+
+def why_not_correct(copies: list[Seen], state: State) -> str | None:
+    """Why a person may not change this finished write to `state`, or None if they may."""
+    if any(seen.is_doubt for seen in copies):
+        return "it is in doubt, so resolve it"
+    if any(seen.record.is_open for seen in copies):
+        return "a worker is sending it"
+    if all(seen.record.state == state for seen in copies):
+        return f"it is already recorded as {'executed' if state == 'done' else 'not executed'}"
+    if state == "free":
+        is_word = all(is_by_hand(seen.record.note) for seen in copies)
+        return None if is_word else "the upstream has confirmed that it executed"
+    # A refused resend since then says nothing about the request that was in doubt.
+    is_word = any(is_by_hand(change.note) for seen in copies for change in seen.history())
+    return None if is_word else "nobody resolved it: it is known not to have executed"
 
 
 def usable_lifetime(lifetime: float | None) -> float:

@@ -107,12 +107,6 @@ class Record(Redacted, frozen=True, omit_defaults=True, gc=False):
         return self.state not in ("done", "free")
 
     @property
-    def is_ended_by_hand(self) -> bool:
-        """Its state rests on a person's word alone. A stored reply is the upstream's."""
-        is_by_hand = (self.note or "").partition(":")[0] in (BY_HAND, CORRECTED)
-        return is_by_hand and not self.is_open and self.reply is None
-
-    @property
     def reference_or_id(self) -> str:
         return self.id if self.reference is None else self.reference
 
@@ -221,6 +215,11 @@ def as_doubt(seen: Seen) -> Record:
     if not seen.record.is_held:
         return seen.record
     return replace(ended(seen.record, "doubt", _LOST), ended_at=seen.quiet_since, is_lost=True)
+
+
+def is_by_hand(note: str | None) -> bool:
+    """Whether the state with this note rests on a person's word alone."""
+    return (note or "").partition(":")[0] in (BY_HAND, CORRECTED)
 
 
 def bounded(text: str | None) -> str | None:
