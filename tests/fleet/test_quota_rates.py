@@ -12,7 +12,7 @@ from broker.store.memory import quotas as memory_quotas
 from broker.testing import Respond
 from broker.testing.simulation.clock import VirtualLoop
 from broker.testing.simulation.environment import Fleet, use_environment
-from broker.testing.simulation.store import SharedStore
+from broker.testing.simulation.store import Outage, SharedStore
 from tests.harness import call, most_in_any_window, profile, rig
 
 
@@ -83,7 +83,7 @@ def requests(
         for task in tasks:
             task.cancel()
         ended = await asyncio.gather(*tasks, return_exceptions=True)
-        assert all(isinstance(each, asyncio.CancelledError) for each in ended)
+        assert all(isinstance(each, asyncio.CancelledError) for each in ended), ended
         for broker in brokers:
             await broker.close()
 
@@ -164,20 +164,65 @@ def test_grants_that_fell_due_in_a_stall_do_not_lift_the_rate(seconds, round_tri
     assert 95 <= most_in_any_window(times, 1) <= 101
 
 
-@pytest.mark.parametrize("workers", [1, 2, 8])
-@pytest.mark.parametrize("seconds", [0.03, 0.06, 0.15, 1.2])
-@pytest.mark.parametrize("seed", range(3))
-def test_stalls_at_uneven_times_do_not_lift_the_rate(seed, seconds, workers):
+def uneven_stalls(seed, seconds):
     async def stall_now_and_then():
         chance = Random(seed)
         while True:
             await asyncio.sleep(chance.uniform(0.2, 1.5))
             asyncio.get_running_loop().block(seconds * chance.uniform(0.7, 1.3))
 
-    load = {"callers": 30, "seconds": 6, "beside": stall_now_and_then}
+    return stall_now_and_then
+
+
+@pytest.mark.parametrize("workers", [1, 2, 8])
+@pytest.mark.parametrize(("seconds", "least"), [(0.03, 565), (0.06, 525), (0.15, 460), (1.2, 210)])
+@pytest.mark.parametrize("seed", range(3))
+def test_stalls_at_uneven_times_do_not_lift_the_rate(seed, seconds, least, workers):
+    load = {"callers": 30, "seconds": 6, "beside": uneven_stalls(seed, seconds)}
     times = arrivals([0.05] * workers, quota={"rate": 100}, **load)
     assert most_in_any_window(times, 1) <= 101
-    assert len(times) >= (150 if seconds > 1 else 400)
+    assert len(times) >= least
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_late_grants_are_made_up_for_at_their_own_cost(seed):
+    chance = Random(seed)
+
+    def options():
+        tokens = chance.choice([50] * 19 + [1000])
+        return {"cost": {"tokens": tokens}, "headers": {"Tokens": str(tokens)}}
+
+    hits = requests(
+        [0.02] * 4,
+        callers=8,
+        seconds=8,
+        quota={"unit": "tokens", "rate": 10_000, "burst": 2000},
+        options=options,
+        beside=uneven_stalls(seed, 0.1),
+    )
+    fifties = [hit.at for hit in hits for _ in range(int(hit.headers["Tokens"]) // 50)]
+    assert 50 * most_in_any_window(fifties, 1) <= 12_000
+    assert 50 * len(fifties) >= 72_000
+
+
+def test_a_late_grant_above_the_local_share_holds_nobody_up_in_an_outage(monkeypatch):
+    tokens = [400]
+
+    async def stall_and_lose_the_store():
+        await asyncio.sleep(1.78)
+        asyncio.get_running_loop().block(0.5)
+        tokens[0] = 10
+        monkeypatch.setattr(SteadyHub, "outage", lambda _: Outage(0, 10, False))
+        await asyncio.Event().wait()
+
+    times = arrivals(
+        [0.02],
+        callers=1,
+        quota={"unit": "tokens", "rate": 1000, "local_share": 0.25},
+        options=lambda: {"cost": {"tokens": tokens[0]}},
+        beside=stall_and_lose_the_store,
+    )
+    assert sum(at > 3 for at in times) >= 20
 
 
 def test_calls_of_varying_cost_keep_half_their_rate_on_a_blocked_loop():

@@ -128,7 +128,7 @@ class QuotaQueue:
         if self._unprepared.waiters or not self._covers(reserved[0], amounts):
             return None
         grant, self._served_at = reserved.popleft().reduced_to(amounts), now
-        self._debt.note_use(grant, self._spacing, now)
+        self._debt.note_use(grant, now)
         if not self._asking and self._count_fresh(now) * 2 < self._spares:
             self._start_asking(now)
         return grant
@@ -150,7 +150,7 @@ class QuotaQueue:
         if not self._asking and self._is_running_low():
             self._start_asking(now)
         if grant := await queue.wait(waiter, lambda unused: unused.refund() if unused else None):
-            self._debt.note_use(grant, self._spacing, self._loop.time())
+            self._debt.note_use(grant, self._loop.time())
         return grant
 
     def close(self) -> None:
@@ -314,8 +314,8 @@ class QuotaQueue:
 
     async def _ask(self, waiters: list[_Waiter]) -> int:
         """Reserve for these waiters, and pause if some must ask again. Gives the number granted."""
-        owed = min(self._debt.owed(self._spacing, self._loop.time()), _MOST_PER_TAKE)
-        asked = [self._spare_cost] * owed + [want.amounts for _, want in waiters]
+        owed = self._debt.owed(_MOST_PER_TAKE, self._loop.time())
+        asked = owed + [want.amounts for _, want in waiters]
         needed, asked_at, waited = len(asked), self._loop.time(), 0
         unclaimed = self._count_fresh(asked_at) + len(waiters) - self._waiting
         asked += [self._spare_cost] * (self._spares - max(0, unclaimed))
@@ -330,8 +330,10 @@ class QuotaQueue:
         self._trip.note(now - asked_at)
         self._blocked_for /= 2
         grants = grants_in(answer, quotas, counters, asked, now, now - asked_at - self._trip.usual)
-        self._debt.pay(min(owed, len(grants)))
-        self._reserved.extend(grants[owed:])
+        self._debt.pay(grants[: len(owed)])
+        if len(grants) < len(owed) and counters != self._counters:
+            self._debt.drop_above(counters)
+        self._reserved.extend(grants[len(owed) :])
         self._shortage = None
         if len(grants) < needed:
             self._shortage = Shortage(counters, answer.levels, answer.now, now)
