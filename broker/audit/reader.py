@@ -44,6 +44,7 @@ _MAX_COUNT = 10_000
 _BLOCK_SECONDS = 2.0
 _LOOKUPS_AT_ONCE = 8
 _CALLS_NAMED = 5
+_BY_CALL = "a call's id as --call-id or call_id="
 
 _log = logging.getLogger("broker")
 
@@ -142,7 +143,7 @@ class AuditLog:
             if not (doubts := await self._ledger.doubts_named(name, only)):
                 return False
             if len(doubts) > 1:
-                raise _several(doubts, "writes in doubt")
+                raise _several(doubts, "writes in doubt", "one's call id")
             state: State = "done" if executed else "free"
             why = bounded(f"{BY_HAND}: {note}" if note else BY_HAND)
             owner = secrets.token_hex(8)
@@ -172,10 +173,12 @@ class AuditLog:
             writes = await self._ledger.copies_of_writes(name, only)
             writes = [copies for copies in writes if call_id in (None, copies[0].record.call_id)]
             if not writes:
-                raise ValueError("the ledger has no such write; name it by its once= id")
+                raise ValueError(
+                    f"the ledger has no such write; give its once= id, and if needed {_BY_CALL}"
+                )
             # Even if only one could be changed: the operator may have meant another tenant's.
             if len(writes) > 1:
-                raise _several([copies[0] for copies in writes], "writes")
+                raise _several([copies[0] for copies in writes], "writes", _BY_CALL)
             if problem := why_not_correct(writes[0], state):
                 raise ValueError(problem)
             # Copies with one stamp were written together, and are replaced together.
@@ -356,12 +359,12 @@ def _resolved_entry(call: AuditedCall, executed: bool, note: str | None) -> Entr
     return Entry(1, f"{source}.1", datetime.now(UTC), source, call, payload)
 
 
-def _several(writes: list[Seen], kind: str) -> ValueError:
+def _several(writes: list[Seen], kind: str, by_call: str) -> ValueError:
     calls = [call_of(seen.record) for seen in writes[:_CALLS_NAMED]]
     named = ", ".join(f"{call.id} ({call.profile} {call.operation})" for call in calls)
     return ValueError(
         f"{len(writes)} {kind} have this id; "
-        f"give a profile, an operation or one's call id, such as: {named}"
+        f"give a profile, an operation or {by_call}, such as: {named}"
     )
 
 
