@@ -24,7 +24,8 @@ from broker.store.ledger.protocol import Ledger, Write
 from tests.support.delay_proxy import delayed
 from tests.support.redis import run_redis
 
-ROUND_TRIP = 0.02
+NEAR, FAR = 0.02, 0.1
+MOST_TRIPS = 1.1
 AT_ONCE = 64
 _numbers = count()
 
@@ -33,7 +34,7 @@ def _config(url: str, ledger: dict[str, Any]) -> dict[str, Any]:
     return {**ledger, "profiles": {"shop": {"extends": "standard", "base_url": url}}}
 
 
-async def _round_trips_before_sending(url: str, redis_url: str, at_once: int) -> float:
+async def _wait_before_sending(url: str, redis_port: int, round_trip: float, at_once: int) -> float:
     submitted, waits = {}, []
 
     async def note(intent: Any) -> None:
@@ -47,10 +48,21 @@ async def _round_trips_before_sending(url: str, redis_url: str, at_once: int) ->
                 Call("shop", "item", "POST", "/orders/", once=once, **jobs.POST.sends)
             )
 
-    config = _config(url, {"store": {"url": redis_url, "timeout": "5s"}})
-    async with Broker.from_dict(config, before_send=[note]) as broker:
-        await asyncio.gather(*(work(2 * ROUND_TRIP * n / at_once) for n in range(at_once)))
-    return median(waits) / ROUND_TRIP
+    with delayed(redis_port, round_trip) as proxy:
+        config = _config(url, {"store": {"url": proxy.url("redis"), "timeout": "5s"}})
+        async with Broker.from_dict(config, before_send=[note]) as broker:
+            await asyncio.gather(*(work(2 * round_trip * n / at_once) for n in range(at_once)))
+    return median(waits)
+
+
+async def _round_trips(report: Report, url: str, redis_port: int, at_once: int) -> None:
+    """Only the part of the wait that grows with the distance to Redis is spent on round trips."""
+    near, far = [await _wait_before_sending(url, redis_port, each, at_once) for each in (NEAR, FAR)]
+    trips = (far - near) / (FAR - NEAR)
+    case = f"before sending, {at_once} at once"
+    report.row(f"Round trips to Redis {case}", f"{trips:.2f}", f"{MOST_TRIPS:.2f}")
+    report.row(f"Wait {case}, with Redis {NEAR * 1000:.0f} ms away", f"{near * 1000:.0f} ms", "")
+    report.require(trips <= MOST_TRIPS, "a write waits for more than one round trip")
 
 
 async def _rate(url: str, ledger: dict[str, Any], seconds: float) -> float:
@@ -124,15 +136,8 @@ async def _sqlite_expiry(report: Report, url: str, file: Path, ids: int) -> None
 async def _run(ids: int, folder: Path) -> None:
     report = Report("Case", "Measured", "Target")
     with jobs.run_site() as site, run_redis() as one, run_redis() as other:
-        with delayed(one.port, ROUND_TRIP) as proxy:
-            for at_once in (1, AT_ONCE):
-                trips = await _round_trips_before_sending(site.url, proxy.url("redis"), at_once)
-                report.row(
-                    f"Round trips to Redis before sending, {at_once} at once",
-                    f"{trips:.2f}",
-                    "1.40",
-                )
-                report.require(trips <= 1.4, "a write waits for more than one round trip")
+        for at_once in (1, AT_ONCE):
+            await _round_trips(report, site.url, one.port, at_once)
         empty, full = ({"store": {"url": each.url, "timeout": "5s"}} for each in (one, other))
         await _compare(report, "Redis", site.url, empty, full, ids)
         counts = other.command("INFO", "keyspace")["db0"]
