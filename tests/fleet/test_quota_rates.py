@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from broker import Broker, OverloadedError
+from broker.actors.limits.bulkhead import Bulkhead
 from broker.engines.connect import sockets
 from broker.store.memory import quotas as memory_quotas
 from broker.testing import Respond
@@ -131,6 +132,22 @@ def test_a_window_is_used_fully_from_afar(algorithm):
 def test_a_required_audit_costs_no_quota(burst):
     times = arrivals([0.02], audit="required", quota={"rate": 100, "burst": burst})
     assert_reached_and_kept(times, 100, burst)
+
+
+def test_attempts_stop_preparing_ahead_once_preparing_is_quick_again(monkeypatch):
+    def hook(intent):
+        return asyncio.sleep(0.2 if asyncio.get_running_loop().time() < 0.5 else 0)
+
+    def wait_for_permit(bulkhead):
+        waited_at.append(asyncio.get_running_loop().time())
+        return acquire(bulkhead)
+
+    waited_at, acquire = [], Bulkhead.acquire
+    monkeypatch.setattr(Bulkhead, "acquire", wait_for_permit)
+    load = {"callers": 400, "parts": {"before_send": [hook]}}
+    times = arrivals([None], quota={"rate": 700}, **load)
+    assert_reached_and_kept(times, 700)
+    assert 0 < max(waited_at) < 1.5
 
 
 def test_a_slow_hook_costs_no_quota():

@@ -38,6 +38,7 @@ class Permits(Struct):
     _left_quota_queue_at: float | None = None
     _share: SharePermit | None = None
     _has_permit: bool = False
+    _left_bulkhead_queue_at: float = -inf
     _scope: str = ""
     _pacer: Pacer | None = None
     _turn: Send | None = None
@@ -161,13 +162,19 @@ class Permits(Struct):
         await self._context.cooldowns.wait(pause, self._timeouts.latest_start(), policy)
 
     async def _wait_for_grant(self, cost: QuotaCost, now: float) -> None:
-        readiness = Readiness.UNPREPARED
-        if (left_at := self._left_quota_queue_at) is not None:
-            was_slow = now - left_at > _SLOW_PREPARATION
-            readiness = Readiness.PREPARED_SLOWLY if was_slow else Readiness.PREPARED
+        readiness = self._readiness(now)
         self._timeouts.enter(Stage.QUOTA)
         grant = await self._context.quotas.wait(cost, self._timeouts.latest_start(), readiness)
         self._keep(grant, self._context.now())
+
+    def _readiness(self, now: float) -> Readiness:
+        if (left_at := self._left_quota_queue_at) is None:
+            return Readiness.UNPREPARED
+        if now - left_at <= _SLOW_PREPARATION:
+            return Readiness.PREPARED
+        if now - self._left_bulkhead_queue_at <= _SLOW_PREPARATION:
+            return Readiness.QUEUED_FOR_PERMIT
+        return Readiness.PREPARED_SLOWLY
 
     def _keep(self, grant: Grant | None, now: float) -> None:
         self._grant, self._left_quota_queue_at = grant, now
@@ -189,6 +196,7 @@ class Permits(Struct):
         if self._order.plan.profile.bulkhead.max_wait == 0:
             raise FailureError(FailureKind.BULKHEAD_FULL, "the bulkhead is full")
         await source.acquire()
+        self._left_bulkhead_queue_at = self._context.now()
         if isinstance(source, SharePermit):
             self._share = source
         else:

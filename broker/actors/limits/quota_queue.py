@@ -49,6 +49,7 @@ _MISSES_BEFORE_SPARES = 2
 _OLDEST_SPARE = 10.0
 _TURNS_IN_A_ROUND_TRIP = 8
 _MOST_PREPARED_AHEAD = 0.25
+_MANY_PREPARED = 32
 _DEBT_HEAD_START_MS = 3_600_000
 
 
@@ -56,6 +57,8 @@ class Readiness(Enum):
     UNPREPARED = auto()
     PREPARED = auto()
     PREPARED_SLOWLY = auto()
+    QUEUED_FOR_PERMIT = auto()
+    """Prepared, and slow only because it waited in the bulkhead."""
 
 
 class RoundTrip:
@@ -212,7 +215,12 @@ class QuotaQueue:
         # The next one prepares without a grant, unless it would then wait long with its permit.
         its_wait = (len(self._prepared) - 1) * self._spacing
         is_soon = its_wait <= _MOST_PREPARED_AHEAD and self._spacing <= 1
-        if want.readiness is Readiness.PREPARED_SLOWLY and is_soon:
+        # Prepared waiters hold permits. While many do, a wait for a permit may be their doing, and
+        # sending more to prepare would keep the bulkhead full of them for good.
+        was_slow = want.readiness is Readiness.PREPARED_SLOWLY or (
+            want.readiness is Readiness.QUEUED_FOR_PERMIT and len(self._prepared) < _MANY_PREPARED
+        )
+        if was_slow and is_soon:
             for following, _ in self._unprepared:
                 return self._unprepared.serve(following, None)
         return None
