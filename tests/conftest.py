@@ -1,7 +1,7 @@
 import gc
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings, strategies
 
 import broker.clients  # noqa: F401  # Or the first async test to need it would block its loop.
 from tests.support.blocking import blocking_calls
@@ -37,6 +37,12 @@ def blocked(_blocking_calls):
     _blocking_calls.clear()
     yield _blocking_calls
     assert not _blocking_calls, f"blocking calls on the event loop: {sorted(set(_blocking_calls))}"
+
+
+def pytest_collection_finish():
+    # Hypothesis's first run asks the collector who holds its generator. Once that holder is frozen,
+    # below, it would hear "nobody" and fail.
+    given(strategies.none())(lambda _: None)()
 
 
 def pytest_runtest_setup():
